@@ -110,7 +110,7 @@ def scaled_error(A, b, x, expected):
 def _assert_rss(found, A, b, expected, dtype):
     with np.errstate(over="ignore", under="ignore"):
         squares = _norm(b) ** 2
-    if not np.all((squares < np.finfo(dtype).max / 1e30) | (squares < 1e30)):
+    if np.any(squares > np.finfo(dtype).max):
         return
     # Forming a residual rounds at the size of its terms, and a sum of squares at that of b.
     terms = _norm((column_norms(A) * expected.x.T).T)

@@ -1,20 +1,12 @@
 """The identities that define least squares, on generated matrices of every shape and rank."""
 
 import numpy as np
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from gpulsq import factor, pinv, solve
 from tests.oracle import assert_solves, exact
 from tests.problems import call, fetch, gaussian, low_rank, run
-
-# The device fixture holds nothing that one example could spoil for the next.
-examples = settings(
-    max_examples=40,
-    deadline=None,
-    derandomize=True,
-    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.differing_executors],
-)
 
 
 @st.composite
@@ -36,7 +28,6 @@ def assert_orthonormal(columns):
     np.testing.assert_allclose(columns.conj().T @ columns, np.eye(columns.shape[1]), atol=1e-11)
 
 
-@examples
 @given(problem=problems())
 def test_the_thin_svd(device, problem):
     A, _ = problem
@@ -49,7 +40,6 @@ def test_the_thin_svd(device, problem):
     assert_orthonormal(Vh.conj().T)
 
 
-@examples
 @given(problem=problems())
 def test_the_four_penrose_conditions(device, problem):
     A, _ = problem
@@ -60,7 +50,6 @@ def test_the_four_penrose_conditions(device, problem):
     assert_small(P @ A - (P @ A).conj().T, A, P)
 
 
-@examples
 @given(problem=problems())
 def test_the_solution_is_the_pseudoinverse_times_b_and_the_shortest_minimiser(device, problem):
     A, b = problem
@@ -69,7 +58,6 @@ def test_the_solution_is_the_pseudoinverse_times_b_and_the_shortest_minimiser(de
     assert_solves(solution, A, b)
 
 
-@examples
 @given(problem=problems())
 def test_the_residual_is_orthogonal_to_the_columns(device, problem):
     A, b = problem
@@ -77,7 +65,6 @@ def test_the_residual_is_orthogonal_to_the_columns(device, problem):
     assert_small(A.conj().T @ (A @ x - b), A, np.abs(A) @ np.abs(x) + np.abs(b))
 
 
-@examples
 @given(problem=problems())
 def test_the_fit_is_the_projection_onto_the_column_space(device, problem):
     A, b = problem
@@ -89,7 +76,6 @@ def test_the_fit_is_the_projection_onto_the_column_space(device, problem):
     assert_small(fetch(device, call(device, project, fit)) - fit, b)
 
 
-@examples
 @given(problem=problems())
 def test_every_minimiser_is_the_solution_plus_a_null_vector(device, problem):
     A, b = problem
@@ -105,7 +91,6 @@ def test_every_minimiser_is_the_solution_plus_a_null_vector(device, problem):
     assert_small(x + N @ (N.conj().T @ other) - other, np.abs(other) + np.abs(start))
 
 
-@examples
 @given(problem=problems(), seed=st.integers(0, 100))
 def test_whole_weights_repeat_rows(device, problem, seed):
     A, b = problem
@@ -114,7 +99,6 @@ def test_whole_weights_repeat_rows(device, problem, seed):
     assert_solves(solution, A.repeat(counts, axis=0), b.repeat(counts))
 
 
-@examples
 @given(problem=problems(), root=st.sampled_from([2.0**-8, 1.0, 32.0]))
 def test_ridge_appends_rows_of_the_identity(device, problem, root):
     A, b = problem

@@ -1,0 +1,1 @@
+"""gpulsq beside its peers. Run `python -m benchmarks --help`, or `pytest benchmarks`."""
