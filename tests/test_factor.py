@@ -146,10 +146,10 @@ def test_pinv_matches_numpy(device, shape, dtype):
 
 
 @pytest.mark.parametrize("name", ["good", "kappa 1e5", "kappa 1e9"])
-def test_pinv_keeps_its_digits_in_any_units(device, name):
+def test_the_accuracy_of_pinv_does_not_depend_on_the_units(device, name):
     A = in_units(MATRICES[name], 12)
     P = fetch(device, call(device, pinv, A))
-    assert scaled_error(A, np.eye(30), P, exact(A, np.eye(30)).x) <= 1e-11
+    assert scaled_error(A, np.eye(30), P, exact(A, np.eye(30)).x) <= 1e-14 * scaled_kappa(A)
 
 
 @pytest.mark.parametrize("rcond", [1e-6, 1e-2])

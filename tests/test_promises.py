@@ -148,7 +148,7 @@ def test_a_forced_method_that_cannot_solve_names_the_remedy(device, method, kapp
     ("n", "d", "rank"), [(40, 6, 3), (40, 6, 5), (6, 6, 1), (4, 12, 4), (5, 12, 2), (1, 5, 1)]
 )
 def test_minimum_norm(device, n, d, rank, method, dtype):
-    A, b = low_rank(n, d, rank, dtype), gaussian((n, 2), dtype, seed=5)
+    A, b = low_rank(n, d, rank, dtype, seed=1), gaussian((n, 2), dtype, seed=5)
     solution = run(device, solve, A, b, method=method)
     assert_solves(solution, A, b)
     assert np.isinf(solution.cond) == (rank < min(n, d))
@@ -222,7 +222,8 @@ def test_concurrent_callers_get_the_same_bits():
 
 def workspace(A, b, **options):
     """The peak bytes that a solve allocates beyond its x."""
-    solve(A[:2000], b[:2000, :2] if b.ndim == 2 else b[:2000], device="cpu")
+    # The first call pays for imports and compiling, which are no part of the workspace.
+    solve(A, b, device="cpu", **options)
     tracemalloc.start()
     try:
         x = solve(A, b, device="cpu", **options).x
