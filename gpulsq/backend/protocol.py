@@ -22,8 +22,11 @@ class Backend(Protocol):
     tile_elements: int  # how many numbers of the input one step of a pass takes
     piece_elements: int  # how many numbers one array of factors or solutions may hold
 
-    def session(self) -> AbstractContextManager[None]:
-        """Wraps all work on this device. Floating-point warnings are off inside; it may nest."""
+    def session(self, order: int = 0) -> AbstractContextManager[None]:
+        """Wraps all work on this device. Floating-point warnings are off inside; it may nest.
+
+        `order` is the size of the square factors to come, a hint for how to use threads.
+        """
 
     def place(self, array: Array) -> Array:
         """A whole input, on this device if that is worthwhile. Otherwise `load` streams it."""

@@ -1,0 +1,104 @@
+"""The entry points."""
+
+from typing import Any
+
+import numpy as np
+
+from gpulsq.backend.devices import wants_default_device
+from gpulsq.backend.protocol import Array
+from gpulsq.batch import stacks
+from gpulsq.decompositions import Factor, pseudoinverse, solve_with_singular_values
+from gpulsq.problem import Options, Problem
+from gpulsq.result import Solution
+from gpulsq.solvers import small
+
+
+def solve(
+    A: Any,
+    b: Any,
+    *,
+    method: str = "auto",
+    weights: Any = None,
+    ridge: float = 0.0,
+    missing: str = "raise",
+    rcond: float | None = None,
+    precise: bool = False,
+    device: str | None = None,
+) -> Solution:
+    """The x of least norm that minimises sum(weights * |A x - b|^2) + ridge * |x|^2.
+
+    Args:
+        A: (..., n, d). Tall, square or wide, of any rank, real or complex.
+        b: (..., n) if it has one axis, or one fewer than A; otherwise (..., n, k). Leading axes
+            broadcast, and a shared A is factored once.
+        method: "auto" takes the cheapest factorization that is safe for each problem. "normal",
+            "qr" or "svd" forces one; the first two raise on a problem they cannot solve.
+        weights: (..., n), or (..., n, k) with as many axes as b for weights per target. A row of
+            weight zero does not exist, whatever it holds.
+        ridge: the penalty on |x|^2.
+        missing: what a NaN or a masked entry does. "raise" names its position. "drop" leaves out
+            its row, for that target or problem alone. "propagate" gives that target or problem
+            NaN and ok=False, as it does for an infinity.
+        rcond: as in `numpy.linalg.lstsq`. The default decides the rank on A with unit columns.
+        precise: refine until x has all the digits that the data hold.
+        device: "cpu", "cuda" or "cuda:N". By default, where the input is; large NumPy jobs go to
+            a GPU if there is one. Results come back to where the input is.
+    """
+    if (
+        type(A) is type(b) is np.ndarray
+        and weights is rcond is None
+        and (method, ridge, missing, precise) == _DEFAULTS
+        and wants_default_device(device)
+        and (found := small.solve(A, b))
+    ):
+        return found
+    options = Options(method, ridge, missing, rcond, precise).as_in_lstsq()
+    return stacks.solve(Problem(A, _required(b), weights, options, device))
+
+
+_DEFAULTS = ("auto", 0.0, "raise", False)
+
+
+def _required(b: Any) -> Any:
+    return np.array(None) if b is None else b  # the gate refuses it, where None would mean no b
+
+
+def factor(
+    A: Any,
+    *,
+    method: str = "auto",
+    weights: Any = None,
+    ridge: float = 0.0,
+    missing: str = "raise",
+    rcond: float | None = None,
+    precise: bool = False,
+    device: str | None = None,
+) -> Factor:
+    """Factor A, (..., n, d), for right-hand sides that come later. The keywords are `solve`'s."""
+    return Factor(A, weights, Options(method, ridge, missing, rcond, precise).as_in_lstsq(), device)
+
+
+def pinv(A: Any, *, rcond: float | None = None, device: str | None = None) -> Array:
+    """The Moore-Penrose pseudoinverse, (..., d, n), of A, (..., n, d), under `solve`'s rank rule.
+
+    `rcond` is as in `numpy.linalg.pinv`. To solve a problem, `solve` is faster and more accurate.
+    """
+    return pseudoinverse(Problem(A, None, None, Options(rcond=rcond), device))
+
+
+def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Array, Array, Array, Array]:
+    """`numpy.linalg.lstsq`, with `solve`'s accuracy and default rank rule. It also takes stacks.
+
+    Returns:
+        x: (..., d) or (..., d, k).
+        residuals: (..., k), with k = 1 for a vector b. Empty unless every A is tall and of full
+            rank.
+        rank: (...).
+        s: (..., min(n, d)). The singular values of a.
+    """
+    problem = Problem(a, _required(b), None, Options(rcond=rcond).as_in_lstsq(), None)
+    found, values = solve_with_singular_values(problem)
+    residuals = found.rss[..., None] if problem.vectors else found.rss
+    if problem.rows <= problem.columns or (found.rank < problem.columns).any():
+        residuals = residuals.reshape(-1)[:0]
+    return found.x, residuals, found.rank.astype(np.int32), values

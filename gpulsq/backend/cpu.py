@@ -1,0 +1,121 @@
+"""The NumPy back end."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+# The public functions raise for a whole stack when one member fails; these give that member NaN.
+from numpy.linalg import _umath_linalg as lapack
+
+from gpulsq.backend import threads
+from gpulsq.backend.protocol import Array, Item, Part
+
+# From about this order the BLAS's own threads match ours on the rows, and also share the factoring.
+THREADED_BLAS_ORDER = 384
+# Triangular systems up to this order go to LAPACK whole; larger ones are mostly matmul.
+TRIANGLE_LEAF = 24
+
+
+class CpuBackend:
+    name = "cpu"
+    xp: Any = np
+    tile_elements = 1 << 16
+    piece_elements = 1 << 16
+
+    @contextmanager
+    def session(self, order: int = 0) -> Iterator[None]:
+        with threads.turn(own_threads=order < THREADED_BLAS_ORDER), np.errstate(all="ignore"):
+            yield
+
+    def place(self, array: Array) -> Array:
+        return array if isinstance(array, np.ndarray) else array.get()
+
+    def load(self, block: Array, dtype: np.dtype[Any]) -> Array:
+        if isinstance(block, np.ma.MaskedArray):
+            return block.astype(dtype).filled(np.nan)
+        if block.dtype == dtype and block.flags.aligned and _suits_blas(block):
+            return block
+        return block.astype(dtype)
+
+    def to_host(self, array: Array) -> np.ndarray:
+        return np.asarray(array)
+
+    def nonzero(self, mask: Array) -> Array:
+        return mask.nonzero()[0]
+
+    def each(self, work: Callable[[Item], Part], items: Sequence[Item]) -> list[Part]:
+        return threads.each(work, items)
+
+    def fold(
+        self,
+        work: Callable[[Item], Part],
+        items: Sequence[Item],
+        combine: Callable[[Part, Part], Part],
+    ) -> Part:
+        if len(items) == 1:
+            return work(items[0])
+        return threads.fold(work, items, combine)
+
+    def gram(self, a: Array) -> Array:
+        return self.inner(a, a)
+
+    def inner(self, a: Array, b: Array) -> Array:
+        return (a.conj() if a.dtype.kind == "c" else a).mT @ b
+
+    def squares(self, a: Array) -> Array:
+        if a.dtype.kind == "c":
+            return self.squares(a.real) + self.squares(a.imag)
+        if a.shape[2] == 1 or a.strides[1] == a.itemsize:
+            return np.vecdot(a, a, axis=1)
+        return np.einsum("mij,mij->mj", a, a)
+
+    def inverse_cholesky(self, gram: Array) -> Array:
+        return self.invert_upper(lapack.cholesky_up(gram))
+
+    def invert_upper(self, upper: Array) -> Array:
+        order = upper.shape[-1]
+        if order <= TRIANGLE_LEAF:
+            return lapack.inv(upper)
+        half = order // 2
+        inverse = np.zeros_like(upper)
+        inverse[:, :half, :half] = self.invert_upper(upper[:, :half, :half])
+        inverse[:, half:, half:] = self.invert_upper(upper[:, half:, half:])
+        corner = inverse[:, :half, half:]
+        np.matmul(upper[:, :half, half:], -inverse[:, half:, half:], out=corner)
+        _back_substitute(upper[:, :half, :half], corner)
+        return inverse
+
+    def qr_upper(self, a: Array) -> Array:
+        return np.linalg.qr(a, mode="r")
+
+    def eigh(self, gram: Array) -> tuple[Array, Array]:
+        return np.linalg.eigh(gram)
+
+    def svd(self, a: Array) -> tuple[Array, Array, Array]:
+        return np.linalg.svd(a, full_matrices=False)
+
+    def singular_values(self, a: Array) -> Array:
+        return np.linalg.svdvals(a)
+
+
+def _suits_blas(block: Array) -> bool:
+    """Whether the last two axes are laid out as the BLAS needs: one dense, neither reversed."""
+    strides = block.strides[-2:]
+    return block.itemsize in strides and min(strides) >= 0
+
+
+def _back_substitute(upper: Array, right: Array) -> None:
+    """Overwrite `right` with upper^-1 right. Multiplying by the inverse would be less stable."""
+    order = upper.shape[-1]
+    if order <= TRIANGLE_LEAF:
+        right[...] = lapack.solve(upper, right)
+        return
+    half = order // 2
+    _back_substitute(upper[:, half:, half:], right[:, half:])
+    right[:, :half] -= upper[:, :half, half:] @ right[:, half:]
+    _back_substitute(upper[:, :half, :half], right[:, :half])
+
+
+CPU = CpuBackend()

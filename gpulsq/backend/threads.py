@@ -1,0 +1,175 @@
+"""CPU threads: our own pool for blocks that fit in cache, or the BLAS's for large matrices.
+
+The BLAS's thread count is process-wide and changes its rounding. So callers that want it at one
+thread and callers that want it left alone take turns, and the last one out restores it.
+"""
+
+import contextvars
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from typing import Any
+
+from threadpoolctl import ThreadpoolController
+
+from gpulsq.backend.protocol import Item, Part
+
+RUNS_PER_WORKER = 8  # enough to even out a slow thread; each run keeps one partial result alive
+
+# None outside any turn. Inside one, how many threads `each` may use: 1 within a worker.
+_workers: contextvars.ContextVar[int | None] = contextvars.ContextVar("workers", default=None)
+_cancelled: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar(
+    "cancelled", default=None
+)
+
+
+class _Turns:
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        self.holders = 0
+        self.waiting = {True: 0, False: 0}
+        self.own_threads = False
+        self.saved: list[tuple[Any, int]] = []
+        self.libraries: list[Any] | None = None
+        self.workers = 1
+        self.pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="gpulsq")
+
+    def enter(self, own_threads: bool) -> int:
+        with self.changed:
+            self.waiting[own_threads] += 1
+            try:
+                # Let the other kind through first, or a steady stream of ours would starve it.
+                if self.holders and self.waiting[not own_threads]:
+                    self.changed.wait()
+                self.changed.wait_for(lambda: not self.holders or self.own_threads == own_threads)
+            finally:
+                self.waiting[own_threads] -= 1
+            if not self.holders:
+                self.own_threads, self.workers = own_threads, 1
+                if own_threads:
+                    self.hold_blas()
+            self.holders += 1
+            return self.workers
+
+    def leave(self) -> None:
+        with self.changed:
+            self.holders -= 1
+            if not self.holders:
+                self.release_blas()
+                self.changed.notify_all()
+
+    def hold_blas(self) -> None:
+        if self.libraries is None:
+            self.libraries = ThreadpoolController().select(user_api="blas").lib_controllers
+        self.saved = [(library, library.num_threads) for library in self.libraries]
+        # The user's limit on the BLAS (OMP_NUM_THREADS, threadpoolctl) is our limit too.
+        self.workers = min([usable_cores(), *(count for _, count in self.saved)])
+        for library, _ in self.saved:
+            library.set_num_threads(1)
+
+    def release_blas(self) -> None:
+        for library, count in self.saved:
+            library.set_num_threads(count)
+        self.saved = []
+
+
+_turns = _Turns()
+
+
+def _start_afresh() -> None:
+    """A forked child has none of its parent's threads, but inherits their hold on the BLAS."""
+    global _turns
+    _turns.release_blas()
+    _turns = _Turns()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_afresh)
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+@contextmanager
+def turn(own_threads: bool) -> Iterator[None]:
+    """Inside, either `each` or the BLAS runs in parallel. A nested turn keeps the outer choice."""
+    if _workers.get() is not None:
+        yield
+        return
+    turns = _turns
+    token = _workers.set(turns.enter(own_threads))
+    try:
+        yield
+    finally:
+        _workers.reset(token)
+        turns.leave()
+
+
+def each(work: Callable[[Item], Part], items: Sequence[Item]) -> list[Part]:
+    """`work` on every item. If several fail, the earliest item's error is the one raised."""
+    workers = min(_workers.get() or 1, len(items))
+    if workers <= 1:
+        return [_unless_cancelled(work, item) for item in items]
+
+    results: list[Any] = [None] * len(items)
+    errors: dict[int, Exception] = {}
+    positions = iter(range(len(items)))
+    cancelled = threading.Event()
+
+    def drain() -> None:
+        _workers.set(1)
+        _cancelled.set(cancelled)
+        while not errors and (position := next(positions, None)) is not None:
+            try:
+                results[position] = _unless_cancelled(work, items[position])
+            except Exception as error:
+                errors[position] = error
+
+    helpers = [_turns.pool.submit(contextvars.copy_context().run, drain) for _ in range(1, workers)]
+    try:
+        contextvars.copy_context().run(drain)
+        wait([helper for helper in helpers if not helper.cancel()])
+    except BaseException:  # Ctrl-C: the helpers stop at their next block
+        cancelled.set()
+        wait([helper for helper in helpers if not helper.cancel()])
+        raise
+    if errors:
+        raise errors[min(errors)]
+    return results
+
+
+def fold(
+    work: Callable[[Item], Part], items: Sequence[Item], combine: Callable[[Part, Part], Part]
+) -> Part:
+    """Combine `work` on the items pairwise. The tree is the same for any number of threads."""
+
+    def halves(run: range) -> list[range]:
+        return [run] if len(run) == 1 else [run[: len(run) // 2], run[len(run) // 2 :]]
+
+    done: dict[range, Part] = {}
+
+    def total(run: range) -> Part:
+        if run in done:
+            return done.pop(run)
+        if len(run) == 1:
+            return _unless_cancelled(work, items[run[0]])
+        return combine(*map(total, halves(run)))
+
+    runs = [range(len(items))]
+    workers = _workers.get() or 1
+    while workers > 1 and len(runs) < min(RUNS_PER_WORKER * workers, len(items)):
+        runs = [half for run in runs for half in halves(run)]
+    done.update(zip(runs, each(total, runs), strict=True))
+    return total(range(len(items)))
+
+
+def _unless_cancelled(work: Callable[[Item], Part], item: Item) -> Part:
+    cancelled = _cancelled.get()
+    if cancelled is not None and cancelled.is_set():
+        raise InterruptedError
+    return work(item)

@@ -1,0 +1,1 @@
+"""The factorizations, refinement, and the rule that chooses among them."""

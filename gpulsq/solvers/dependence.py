@@ -1,0 +1,148 @@
+"""Rank-deficient A: a basis of its row space that is accurate in the user's units.
+
+The minimum-norm solution is the least-squares solution within the row space. Singular vectors
+give that space only for unit columns; back in the user's units, their rounding noise in a tiny
+column is multiplied by its huge coefficient. So the columns are split into basic and dependent
+ones, the larger being basic, and the dependent are fitted to the basic: A_dep = A_basic T. That
+is a full-rank problem, refined like any other, and [I; T'] spans the row space.
+"""
+
+from typing import Any, NamedTuple
+
+from gpulsq import thresholds
+from gpulsq.backend.protocol import Array, Backend
+from gpulsq.operand import Index
+from gpulsq.problem import Source, Tile
+from gpulsq.solvers.extended import power_of_two
+from gpulsq.solvers.factorization import Factorization
+from gpulsq.solvers.refine import refine
+from gpulsq.solvers.system import System
+
+
+class Split(NamedTuple):
+    basic: Array  # (m, r) column numbers
+    dependent: Array  # (m, d - r)
+
+
+def take_columns(array: Array, columns: Array, xp: Any) -> Array:
+    """(m, ..., d) -> (m, ..., c), each member taking its own columns (m, c)."""
+    if len(columns) == 1:
+        return array.take(columns[0], axis=-1)
+    members = xp.arange(len(columns))[:, None]
+    if array.ndim == 2:
+        return array[members, columns]
+    return array.swapaxes(1, 2)[members, columns].swapaxes(1, 2)
+
+
+def take_rows(array: Array, rows: Array, xp: Any) -> Array:
+    return array[xp.arange(len(rows))[:, None], rows]
+
+
+def _log_units(system: System) -> Array:
+    xp = system.backend.xp
+    units = xp.log2(system.norms)
+    return units if system.a_scale is None else units - xp.log2(system.a_scale)
+
+
+def split_columns(system: System, vectors: Array, rank: int, noise: Array) -> Split:
+    """Choose basic columns from right singular `vectors` (m, d, r or more), good to `noise` (m,)."""
+    backend, xp = system.backend, system.backend.xp
+    columns, units = vectors.shape[1], _log_units(system)
+    if vectors.shape[2] == columns and 2 * rank > columns:
+        basic = ~_pivots(backend, vectors[:, :, rank:], -units, noise)
+    else:
+        basic = _pivots(backend, vectors[:, :, :rank], units, noise)
+    order = xp.argsort(xp.arange(columns) + columns * ~basic, axis=1)
+    return Split(order[:, :rank], order[:, rank:])
+
+
+def _pivots(backend: Backend, vectors: Array, preference: Array, noise: Array) -> Array:
+    """The rows that pivoted Gram-Schmidt takes, sizing a row as its norm times 2^preference."""
+    xp = backend.xp
+    count, rows, steps = vectors.shape
+    members = xp.arange(count)
+    remaining = vectors.swapaxes(1, 2).copy()
+    taken = xp.zeros((count, rows), bool)
+    smallest_pivot = xp.ones(count)
+    for _ in range(steps):
+        sizes = xp.sqrt(backend.squares(remaining))
+        # Orthonormal vectors leave some row a norm of 1 / sqrt(rows), so one always qualifies.
+        floor = xp.minimum(noise / smallest_pivot, 0.1 / rows**0.5)[:, None]
+        pivot = xp.where((sizes > floor) & ~taken, xp.log2(sizes) + preference, -xp.inf).argmax(1)
+        taken[members, pivot] = True
+        size = sizes[members, pivot]
+        smallest_pivot = xp.minimum(smallest_pivot, size)
+        direction = remaining[members, :, pivot][:, :, None] / size[:, None, None]
+        remaining -= direction * backend.inner(direction, remaining)
+    return taken
+
+
+class _DependentAsTargets(Source):
+    """A source whose design is a system's basic columns, and whose targets are the others."""
+
+    def __init__(self, system: System, split: Split) -> None:
+        self.system, self.split = system.without_targets(), split
+        members, rows, _, _ = system.shape
+        self.shape = (members, rows, split.basic.shape[1], split.dependent.shape[1])
+
+    def read(self, members: Index, rows: slice, targets: Index) -> Tile:
+        xp, some = self.system.backend.xp, self.system.select(members)
+        a, _, weights = some.tile(rows)
+        a = xp.broadcast_to(a, (some.shape[0], *a.shape[1:]))
+        basic, dependent = self.split.basic[members], self.split.dependent[members][:, targets]
+        return Tile(take_columns(a, basic, xp), take_columns(a, dependent, xp), weights)
+
+
+def basic_system(system: System, split: Split) -> System:
+    xp = system.backend.xp
+    penalty = None if system.penalty is None else take_columns(system.penalty, split.basic, xp)
+    norms = take_columns(system.norms, split.basic, xp)
+    source = _DependentAsTargets(system, split)
+    return System.whole(system.problem, source, norms=norms, penalty=penalty)
+
+
+def row_space(
+    system: System, split: Split, basics: System, factorization: Factorization
+) -> tuple[Array, Array]:
+    """The basis (m, d, r), and the largest scaled singular value that it leaves out, roughly.
+
+    `basics` comes from `basic_system`, and `factorization` is its own.
+    """
+    backend, xp = system.backend, system.backend.xp
+    tolerance = thresholds.TOLERANCE["double"] / 10
+    fit = refine(basics, factorization, tolerance, least_steps=1)
+
+    own_norms = take_columns(system.norms, split.dependent, xp)[:, None, :]
+    scaled = fit.x * basics.norms[:, :, None] / own_norms
+    whole = xp.sqrt(1 + backend.squares(scaled))[:, None, :]
+    misfit = xp.sqrt(fit.rss)[:, None, :] / own_norms
+    left_out = (misfit / whole).max(axis=(1, 2))
+
+    # A coefficient within its own standard error is rounding. It matters on the smaller columns.
+    spread = xp.sqrt(backend.squares(factorization.inverse.swapaxes(1, 2))) * basics.norms
+    noise = 4 * spread[:, :, None] * (misfit + thresholds.RESIDUAL_ROUNDING * whole)
+    noise = xp.maximum(noise, fit.error[:, None, :] / own_norms)
+    noise = xp.minimum(noise, thresholds.DEPENDENCE_NOISE_LIMIT * whole)
+    units = _log_units(system)
+    ratio = take_columns(units, split.dependent, xp)[:, None, :]
+    ratio = ratio - take_columns(units, split.basic, xp)[:, :, None]
+    is_noise = (scaled == 0) | ((xp.abs(scaled) <= noise) & (ratio > 0))
+    coefficients = xp.where(is_noise, 0.0, fit.x)
+    if system.a_scale is not None:
+        rescale = take_columns(system.a_scale, split.basic, xp)[:, :, None]
+        rescale = rescale / take_columns(system.a_scale, split.dependent, xp)[:, None, :]
+        coefficients = xp.where(is_noise, 0.0, coefficients * rescale * rescale)
+
+    count, rank = split.basic.shape
+    members = xp.arange(count)[:, None]
+    basis = xp.zeros((count, system.shape[2], rank), coefficients.dtype)
+    basis[members, split.basic, xp.arange(rank)] = 1
+    basis[members, split.dependent] = coefficients.conj().swapaxes(1, 2)
+    return unit_basis(system, basis), left_out
+
+
+def unit_basis(system: System, basis: Array) -> Array:
+    """Scale by powers of two, which keeps the span exact, to about unit norm for unit columns."""
+    xp = system.backend.xp
+    largest = xp.abs(basis * system.norms[:, :, None]).max(axis=1, keepdims=True)
+    return basis / power_of_two(largest, xp)

@@ -1,0 +1,114 @@
+"""What every factorization ends in: a matrix P that makes the columns of A P orthonormal.
+
+Then A+ = P (A P)', and P P' stands for (A'A)^-1 in refinement and in covariances.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from gpulsq import thresholds
+from gpulsq.backend.protocol import Array, Backend
+from gpulsq.operand import Index, length
+from gpulsq.result import Method
+from gpulsq.solvers.system import System
+
+POWER_STEPS = 3  # brings the estimate of kappa within a factor of two on every spectrum tried
+
+
+@dataclass(frozen=True)
+class Factorization:
+    """P = basis @ inverse, for m members of one rank r."""
+
+    method: Method
+    inverse: Array  # (m, r, r)
+    gain: Array  # (m,): about |P|^2 for unit columns; how much rounding errors grow
+    cond: Array  # (m,): the estimate of kappa within the basis
+    basis: Array | None = None  # (m, d, r): spans A's row space in the user's units; None is I
+    squared: bool = False  # from the Gram matrix alone, so good to eps kappa^2 and not eps kappa
+
+    @property
+    def rank(self) -> int:
+        return self.inverse.shape[-1]
+
+    def select(self, members: Index) -> "Factorization":
+        if length(members) == len(self.gain):
+            return self
+        fields = ("inverse", "gain", "cond") + ("basis",) * (self.basis is not None)
+        return replace(self, **{name: getattr(self, name)[members] for name in fields})
+
+    def coordinates(self, backend: Backend, gradient: Array) -> Array:
+        """P' gradient."""
+        if self.basis is not None:
+            gradient = backend.inner(self.basis, gradient)
+        return backend.inner(self.inverse, gradient)
+
+    def expand(self, coordinates: Array) -> Array:
+        """P coordinates. The basis comes last, so that rounding does not leave its span."""
+        within = self.inverse @ coordinates
+        return within if self.basis is None else self.basis @ within
+
+    def matrix(self) -> Array:
+        return self.inverse if self.basis is None else self.basis @ self.inverse
+
+
+class Transposed(NamedTuple):
+    """The tall system A' of wide members."""
+
+    system: System
+    spread: Array  # (m,): the largest of A's column norms over the smallest
+    present: Array  # (m,): how many of A's rows exist
+
+
+class Part(NamedTuple):
+    """Members that took the same route."""
+
+    system: System
+    factorization: Factorization
+    transposed: Transposed | None = None  # where it is A' that was factored
+
+
+def largest_eigenvalue(backend: Backend, matrix: Array, outer: bool = False) -> Array:
+    """A lower bound, by the power method, for a positive `matrix` or, if `outer`, for M M'."""
+    xp = backend.xp
+    order = matrix.shape[1]
+    # Fixed and without pattern, so that no ordinary eigenvector is orthogonal to it.
+    vector = xp.cos(xp.arange(order, dtype=float) ** 2 * 0.7 + 0.3)[None, :, None] + 0.1
+    for _ in range(POWER_STEPS):
+        vector = vector / xp.sqrt(backend.squares(vector))[:, None, :]
+        vector = matrix @ (backend.inner(matrix, vector) if outer else vector)
+    return xp.sqrt(backend.squares(vector))[:, 0]
+
+
+def measured(
+    backend: Backend, method: Method, inverse: Array, norms: Array, largest: Array, squared: bool
+) -> Factorization:
+    """A factorization with its gain and kappa; `largest` is |A|^2 for unit columns."""
+    xp = backend.xp
+    scaled = inverse * norms[:, :, None]
+    diagonal = backend.squares(scaled.swapaxes(1, 2))
+    top = xp.maximum(largest_eigenvalue(backend, scaled, outer=True), diagonal.max(axis=1))
+    gain = xp.sqrt(top * diagonal.sum(axis=1))
+    cond = xp.sqrt(xp.maximum(top * largest, 1.0))
+    return Factorization(method, inverse, gain, cond, squared=squared)
+
+
+def has_full_rank(system: System, factorization: Factorization) -> Array:
+    """Which members are of full rank beyond doubt, without their singular values."""
+    bound = factorization.cond * thresholds.KAPPA_MARGIN
+    certain = bound * system.problem.cutoff < 1
+    rcond = system.problem.options.rcond
+    if rcond is not None:
+        norms = system.norms if system.a_scale is None else system.norms / system.a_scale
+        certain &= bound * rcond * norms.max(axis=1) < norms.min(axis=1)
+    return certain
+
+
+def reorthogonalized(system: System, factorization: Factorization) -> Array:
+    """A better `inverse`, from one more pass: a step of Cholesky QR on A P."""
+    backend, design, whitener = system.backend, system.without_targets(), factorization.matrix()
+    (gram,) = design.total(
+        lambda rows: (backend.gram(design.weighted(rows)[0] @ whitener),), design.factor_rows
+    )
+    if system.penalty is not None:
+        gram = gram + backend.gram(backend.xp.sqrt(system.penalty)[:, :, None] * whitener)
+    return factorization.inverse @ backend.inverse_cholesky(gram)

@@ -1,0 +1,116 @@
+"""Which factorization each member gets: the cheapest one that is checked to be safe for it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NoReturn
+
+from gpulsq.backend.protocol import Array
+from gpulsq.errors import MethodError
+from gpulsq.operand import within
+from gpulsq.solvers import normal, qr, survey, svd
+from gpulsq.solvers.factorization import Factorization, Part
+from gpulsq.solvers.normal import Gram
+from gpulsq.solvers.system import System
+
+
+def factorize(system: System) -> list[Part]:
+    """Factor every member. Those with non-finite data, if that is allowed, are in no part."""
+    method = system.problem.options.method
+    _, rows, columns, _ = system.shape
+    use_gram = method in ("auto", "normal") and (rows >= columns or system.penalty is not None)
+    system, gram = first_pass(system, use_gram)
+    return list(climb(system, gram, raises=True))
+
+
+def first_pass(system: System, use_gram: bool) -> tuple[System, Array | None]:
+    """The finite members, in range and with their norms; and their Gram matrices, if wanted."""
+    xp = system.backend.xp
+
+    def sums(system: System) -> tuple[System, Array | None, Array]:
+        if not use_gram:
+            return system, None, system.column_squares()
+        gram, moments = system.gram()
+        return replace(system, moments=moments), gram, gram.diagonal(axis1=1, axis2=2).real
+
+    system, gram, squares = sums(system)
+    if not survey.in_range(squares).all():
+        if survey.needs_mask(system, squares):
+            return first_pass(replace(system, masked=True), use_gram)
+        scales, finite = survey.column_scales(system, squares)
+        if scales is not None:
+            penalty = None if system.penalty is None else system.penalty * scales * scales
+            system, gram, squares = sums(replace(system, a_scale=scales, penalty=penalty))
+        members = system.backend.nonzero(finite)
+        system, squares = system.select(members), squares[members]
+        gram = None if gram is None else gram[members]
+        squares = xp.where(squares > 0, squares, 1.0)
+    return replace(system, norms=xp.sqrt(squares)), gram
+
+
+def climb(system: System, raw_gram: Array | None, raises: bool) -> Iterator[Part]:
+    """Normal equations, exact dependence, Cholesky QR, then the SVD, each for those still left.
+
+    Members that a forced method cannot solve are an error if `raises`, and are left out if not.
+    """
+    backend, xp, options = system.backend, system.backend.xp, system.problem.options
+    if not system.shape[0]:
+        return
+    if raw_gram is not None:
+        gram = Gram.of(backend, raw_gram, system.norms)
+        del raw_gram
+        rungs = [_normal]
+        if options.method == "auto":
+            exact = options.rcond is None and system.penalty is None
+            rungs += [svd.factor_from_gram] * exact + [_cholesky_qr]
+        for rung in rungs:
+            left = xp.ones(system.shape[0], bool)
+            for members, factorization in rung(system, gram):
+                yield Part(system.select(members), factorization)
+                if len(members) == system.shape[0]:
+                    return
+                left[members] = False
+            members = backend.nonzero(left)
+            system, gram = system.select(members), gram.select(members)
+
+    if options.method == "normal":
+        if raises:
+            _refuse(system, "is rank-deficient or too ill-conditioned (kappa above about 1e6)")
+        return
+    _, rows, columns, _ = system.shape
+    short = rows < columns and system.penalty is None
+    upper = system.without_targets().weighted(slice(0, rows))[0] if short else system.triangle()
+    if options.method != "qr":
+        yield from svd.factor(system, upper)
+        return
+    deficient = svd.ranks(system, upper) < columns
+    if raises and deficient.any():
+        _refuse(system.select(backend.nonzero(deficient)), "is rank-deficient")
+    members = backend.nonzero(~deficient)
+    if len(members):
+        system = system.select(members)
+        yield Part(system, qr.from_triangle(system, upper[members], system.norms))
+
+
+def _normal(system: System, gram: Gram) -> Iterator[tuple[Array, Factorization]]:
+    return _accepted(system, *normal.factor(system, gram))
+
+
+def _cholesky_qr(system: System, gram: Gram) -> Iterator[tuple[Array, Factorization]]:
+    return _accepted(system, *qr.shifted_cholesky(system, gram))
+
+
+def _accepted(
+    system: System, factorization: Factorization, usable: Array
+) -> Iterator[tuple[Array, Factorization]]:
+    members = system.backend.nonzero(usable)
+    if len(members):
+        yield members, factorization.select(members)
+
+
+def _refuse(system: System, cause: str) -> NoReturn:
+    problem = system.problem
+    which = system.source.describe(int(within(system.members, 0)), problem)
+    raise MethodError(
+        f"method={problem.options.method!r} cannot solve {which}: A {cause}. "
+        "Use method='auto' or 'svd', which give the minimum-norm solution."
+    )

@@ -1,0 +1,170 @@
+"""Solving with a factorization in hand: x += P P' A'W(b - A x), from x = 0, until x is right.
+
+This is iterative refinement of the seminormal equations (Bjorck, 1987). After each step an error
+model says, for every target alone, whether it needs another, and in how much precision.
+"""
+
+from typing import NamedTuple
+
+from gpulsq import thresholds
+from gpulsq.backend.protocol import Array
+from gpulsq.doubled import Doubled
+from gpulsq.operand import length, positions
+from gpulsq.solvers.factorization import Factorization
+from gpulsq.solvers.system import System
+
+# What a target needs next: a pass at one of EXTRA_BITS, a pass for its rss alone, or nothing.
+RSS_ONLY = len(thresholds.EXTRA_BITS)
+DONE = RSS_ONLY + 1
+# So few targets are refined together, needed or not: their bits then depend on no other's data.
+FEW_TARGETS = 4
+
+
+class Refined(NamedTuple):
+    x: Array  # (m, d, k)
+    low: Array | None  # what x lacks of the answer in doubled precision, where it was refined
+    rss: Array  # (m, k)
+    error: Array  # (m, k): an estimate of |D (x - x*)|
+
+
+def refine(
+    system: System, factorization: Factorization, tolerance: Array, least_steps: int = 0
+) -> Refined:
+    """The solutions to `tolerance`, a number or (m, 1). NaN targets stay NaN and cost nothing."""
+    backend, xp = system.backend, system.backend.xp
+    cross, squares = system.find_moments()
+    judge = _Judge(system, factorization, squares, tolerance)
+    coordinates = factorization.coordinates(backend, cross)
+    x = factorization.expand(coordinates)
+    rss, error, progress, need = judge(x, x, coordinates, squares, bits=None)
+    if least_steps:
+        need = xp.where(need >= RSS_ONLY, 0, need)
+    low = steps = None
+
+    while need.size and (level := int(need.min())) != DONE:
+        chosen = need == level
+        members, targets = _subset(system, chosen)
+        some = system.select(members).with_targets(targets)
+        at, columns = _block(members, targets, xp, x.shape[1])
+        chosen = chosen[at]
+        if level == RSS_ONLY:
+            rss[at] = xp.where(chosen, some.residual_squares(x[columns]), rss[at])
+            need[at] = xp.where(chosen, DONE, need[at])
+            continue
+        if low is None or steps is None:
+            low, steps = xp.zeros_like(x), xp.zeros(need.shape, int)
+        bits, part = thresholds.EXTRA_BITS[level], factorization.select(members)
+        before = Doubled(x[columns], low[columns] if bits else xp.zeros_like(x[columns]))
+        gradient, squares_before = some.gradient(before, bits)
+        coordinates = part.coordinates(backend, gradient)
+        step = part.expand(coordinates)
+        after = before + step
+        allowed = tolerance if isinstance(tolerance, float) else tolerance[members]
+        new_rss, new_error, new_progress, new_need = _Judge(some, part, squares[at], allowed)(
+            after.high, step, coordinates, squares_before, bits, before.high
+        )
+        steps[at] += chosen
+        # In full precision, a step no smaller than the last is rounding noise, or divergence.
+        stalled = (new_progress >= progress[at]) & (level == RSS_ONLY - 1) & (steps[at] > 2)
+        taken = chosen & ~stalled & xp.isfinite(new_error)
+        spent = ~taken | (steps[at] >= thresholds.REFINEMENT_STEP_LIMIT)
+        need[at] = xp.where(chosen, xp.where(spent, DONE, new_need), need[at])
+        rss[at] = xp.where(chosen, xp.where(taken, new_rss, squares_before), rss[at])
+        error[at] = xp.where(taken, new_error, error[at])
+        progress[at] = xp.where(taken, new_progress, progress[at])
+        x[columns] = xp.where(taken[:, None, :], after.high, x[columns])
+        low[columns] = xp.where(taken[:, None, :], after.low, low[columns])
+    return Refined(x, low, xp.maximum(rss, 0.0), error)
+
+
+class _Judge:
+    """The error model. Norms are those of D x, with D the norms of A's columns."""
+
+    def __init__(
+        self, system: System, factorization: Factorization, b_squares: Array, tolerance: Array
+    ) -> None:
+        self.system, self.tolerance, self.squared = system, tolerance, factorization.squared
+        self.gain = factorization.gain[:, None]
+        self.b_norm = system.backend.xp.sqrt(b_squares)
+
+    def _norm(self, x: Array, column_weights: Array) -> Array:
+        magnitudes = (x.conj() * x).real if x.dtype.kind == "c" else x * x
+        return (column_weights[:, None, :] @ magnitudes)[:, 0]
+
+    def __call__(
+        self,
+        x: Array,
+        step: Array,
+        coordinates: Array,
+        rss_before: Array,
+        bits: int | None,
+        x_before: Array | None = None,
+    ) -> tuple[Array, Array, Array, Array]:
+        """The rss, the error, the size of the step in A's norm, and the next need, after a step."""
+        system, xp, gain = self.system, self.system.backend.xp, self.gain
+        weights = system.norms**2
+        size = xp.sqrt(self._norm(x, weights))
+        stride = size if step is x else xp.sqrt(self._norm(step, weights))
+        explained = system.backend.squares(coordinates)
+        progress = xp.sqrt(explained)
+        # How much of the step's own error comes back in x.
+        fitted = stride if self.squared or bits is None else progress
+
+        rss, objective = rss_before - explained, rss_before
+        if system.penalty is not None:
+            carried = 0.0 if x_before is None else self._norm(x_before, system.penalty)
+            rss, objective = rss + carried - self._norm(x, system.penalty), objective + carried
+        residual = xp.sqrt(objective)
+        rss_error = thresholds.rss_error(stride, fitted, residual)
+        rss_floor = (thresholds.UNIT_ROUNDOFF * self.b_norm) ** 2
+        rss_right = rss_error <= system.problem.rss_tolerance * rss + rss_floor
+
+        goal = self.tolerance * xp.maximum(size, thresholds.UNIT_ROUNDOFF * self.b_norm)
+        if bits is None:
+            error = thresholds.step_error(gain, stride, residual)
+            right = ~(error > goal)  # true of NaN
+            residual = xp.sqrt(xp.maximum(rss, 0.0) + rss_error)
+        else:
+            error = thresholds.step_error(gain, fitted, 0.0)
+            noise = self._noise(size, residual) * 2.0**-bits
+            at_best = bits == thresholds.EXTRA_BITS[-1]
+            right = error <= goal / 2 if at_best else error + noise <= goal
+            error = error + noise
+        wants_rss = ~rss_right & xp.isfinite(rss) & (system.offset is None)
+        # A plain residual is too rough where x is far larger than b, or where all digits count.
+        rough = size > 1e3 * self.b_norm if bits is not None else system.problem.options.precise
+        right &= ~(wants_rss & rough)
+        need = xp.where(wants_rss, RSS_ONLY, DONE)
+        if bits is not None or not right.all():
+            need = xp.where(right, need, self._level(size, residual, goal, error))
+        return rss, error, progress, need
+
+    def _noise(self, size: Array, residual: Array) -> Array:
+        """The error in x from the rounding in one plain pass."""
+        root = self.system.backend.xp.sqrt(self.gain)
+        return (root * (self.b_norm + size) + self.gain * residual) * thresholds.RESIDUAL_ROUNDING
+
+    def _level(self, size: Array, residual: Array, goal: Array, error: Array) -> Array:
+        """The least precision whose noise is below the goal, or below what one step will leave."""
+        xp = self.system.backend.xp
+        shrinks = thresholds.UNIT_ROUNDOFF * (self.gain if self.squared else xp.sqrt(self.gain))
+        excess = self._noise(size, residual) / xp.maximum(goal / 2, 1e-3 * shrinks * error)
+        return sum(excess > 2.0**bits for bits in thresholds.EXTRA_BITS[:-1])
+
+
+def _subset(system: System, chosen: Array) -> tuple[Array, Array]:
+    """The members and the targets that hold a chosen pair."""
+    members, targets = chosen.shape
+    found = []
+    for axis, count, few in ((1, members, 1), (0, targets, FEW_TARGETS)):
+        index = slice(0, count) if count <= few else system.backend.nonzero(chosen.any(axis=axis))
+        found.append(slice(0, count) if length(index) == count else index)
+    return found[0], found[1]
+
+
+def _block(members: Array, targets: Array, xp: Array, columns: int) -> tuple[Array, Array]:
+    """Indices of those in arrays of shapes (m, k) and (m, d, k)."""
+    if isinstance(members, slice) or isinstance(targets, slice):
+        return (members, targets), (members, slice(None), targets)
+    rows = positions(slice(0, columns), xp)[:, None]
+    return (members[:, None], targets), (members[:, None, None], rows, targets)

@@ -1,0 +1,218 @@
+"""Some members and targets of a problem, and the passes over their rows.
+
+Every pass reduces tiles of rows to something of size d x d or d x k, so memory stays bounded.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from gpulsq.backend.protocol import Array, Backend
+from gpulsq.doubled import Doubled
+from gpulsq.operand import Index, cut, length, within
+from gpulsq.problem import Problem, Source, Tile, without_absent_rows
+from gpulsq.solvers.extended import Sliced, power_of_two
+
+# A tile has at least this many rows where memory allows, so that matmul outweighs adding its result.
+LEAST_TILE_ROWS = 512
+TILE_STRETCH = 16  # how far a tile may exceed the back end's size to get them
+
+
+class Moments(NamedTuple):
+    cross: Array  # A'Wb: (m, d, k)
+    squares: Array  # b'Wb: (m, k)
+
+
+@dataclass(frozen=True)
+class System:
+    """Minimise |W^(1/2) (A x - b)|^2 + sum(penalty |x|^2) - 2 Re(offset' x), for m members.
+
+    Data that would overflow or underflow is read times powers of two, `a_scale` and `b_scale`;
+    all other fields, and all results, are in those units.
+    """
+
+    problem: Problem
+    source: Source
+    members: Index
+    targets: Index
+    masked: bool = False  # whether rows that do not exist are zeroed as they are read
+    a_scale: Array | None = None  # (m, d)
+    b_scale: Array | None = None  # (m, k)
+    penalty: Array | None = None  # (m, d)
+    offset: Array | None = None  # (m, d, k)
+    norms: Array | None = None  # (m, d): of the weighted columns with the penalty; 1 for none
+    moments: Moments | None = None  # where a pass has already found them
+
+    @classmethod
+    def whole(cls, problem: Problem, source: Source, **fields: Any) -> "System":
+        members, _, _, targets = source.shape
+        return cls(problem, source, slice(0, members), slice(0, targets), **fields)
+
+    @property
+    def backend(self) -> Backend:
+        return self.problem.backend
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        _, rows, columns, _ = self.source.shape
+        return length(self.members), rows, columns, length(self.targets)
+
+    def select(self, members: Index) -> "System":
+        if length(members) == length(self.members):
+            return self
+        fields = ("a_scale", "b_scale", "penalty", "offset", "norms")
+        picked = {name: _pick(getattr(self, name), members) for name in fields}
+        moments = self.moments and Moments(*(part[members] for part in self.moments))
+        return replace(self, members=within(self.members, members), moments=moments, **picked)
+
+    def with_targets(self, targets: Index) -> "System":
+        if length(targets) == length(self.targets):
+            return self
+        at = (..., targets)
+        return replace(
+            self,
+            targets=within(self.targets, targets),
+            b_scale=_pick(self.b_scale, at),
+            offset=_pick(self.offset, at),
+            moments=self.moments and Moments(*(part[at] for part in self.moments)),
+        )
+
+    def without_targets(self) -> "System":
+        return self.with_targets(slice(0, 0))
+
+    def row_runs(self, least_rows: int = LEAST_TILE_ROWS) -> list[slice]:
+        _, rows, columns, targets = self.shape
+        fitting = self.backend.tile_elements / max(1, columns + targets)
+        least = max(min(least_rows, TILE_STRETCH * fitting), least_rows - LEAST_TILE_ROWS)
+        return cut(rows, int(max(fitting, least)))
+
+    def tile(self, rows: slice) -> Tile:
+        tile = self.source.read(self.members, rows, self.targets)
+        if self.masked:
+            drop = self.problem.options.missing == "drop"
+            tile = without_absent_rows(tile, drop, self.backend.xp)
+        a, b, weights = tile
+        a = a if self.a_scale is None else a * self.a_scale[:, None, :]
+        b = b if self.b_scale is None else b * self.b_scale[:, None, :]
+        return Tile(a, b, weights)
+
+    def weighted(self, rows: slice) -> tuple[Array, Array]:
+        """A and b times the roots of the weights, with one member each for every member."""
+        xp = self.backend.xp
+        a, b, weights = self.tile(rows)
+        if weights is not None:
+            roots = xp.sqrt(weights)
+            a, b = a * roots, b * roots
+        return self._each_member(a), self._each_member(b)
+
+    def _each_member(self, block: Array) -> Array:
+        shape = (length(self.members), *block.shape[1:])
+        return block if block.shape == shape else self.backend.xp.broadcast_to(block, shape)
+
+    def total(self, work: Callable[[slice], tuple[Any, ...]], least_rows: int = 0) -> Any:
+        """The sum over tiles of each of the things that `work` returns."""
+        return self.backend.fold(work, self.row_runs(LEAST_TILE_ROWS + least_rows), _add)
+
+    def gram(self) -> tuple[Array, Moments]:
+        """A'WA with the penalty, and the moments, in one pass."""
+        backend = self.backend
+
+        def work(rows: slice) -> tuple[Array, ...]:
+            a, b = self.weighted(rows)
+            return backend.gram(a), backend.inner(a, b), backend.squares(b)
+
+        gram, cross, squares = self.total(work, self.factor_rows)
+        if self.penalty is not None:
+            gram = gram + self.penalty[:, :, None] * backend.xp.eye(self.shape[2])
+        return gram, self._moments(cross, squares)
+
+    @property
+    def factor_rows(self) -> int:
+        """Rows that a tile needs, beyond the least, to repay handling a d x d result."""
+        return 4 * self.shape[2]
+
+    def find_moments(self) -> Moments:
+        def work(rows: slice) -> tuple[Array, ...]:
+            a, b = self.weighted(rows)
+            return self.backend.inner(a, b), self.backend.squares(b)
+
+        return self.moments or self._moments(*self.total(work))
+
+    def _moments(self, cross: Array, squares: Array) -> Moments:
+        return Moments(cross if self.offset is None else cross + self.offset, squares)
+
+    def column_squares(self) -> Array:
+        design = self.without_targets()
+        (squares,) = design.total(lambda rows: (self.backend.squares(design.weighted(rows)[0]),))
+        return squares if self.penalty is None else squares + self.penalty
+
+    def triangle(self) -> Array:
+        """R with R'R = A'WA plus the penalty, by Householder QR of the tiles and then of their R."""
+        xp, qr_upper, design = self.backend.xp, self.backend.qr_upper, self.without_targets()
+
+        def merge(one: Array, other: Array) -> Array:
+            return qr_upper(xp.concatenate([one, other], axis=1))
+
+        upper = self.backend.fold(
+            lambda rows: qr_upper(design.weighted(rows)[0]),
+            design.row_runs(LEAST_TILE_ROWS + self.factor_rows),
+            merge,
+        )
+        if self.penalty is not None:
+            upper = merge(upper, xp.sqrt(self.penalty)[:, :, None] * xp.eye(self.shape[2]))
+        return upper
+
+    def residual_squares(self, x: Array) -> Array:
+        return self.total(lambda rows: (self.backend.squares(self._residual(rows, x)[1]),))[0]
+
+    def _residual(self, rows: slice, x: Array) -> tuple[Array, Array]:
+        a, b = self.weighted(rows)
+        residual = (a @ x).astype(self.backend.xp.result_type(x.dtype, b.dtype), copy=False)
+        return a, self.backend.xp.subtract(b, residual, out=residual)
+
+    def gradient(self, x: Doubled, extra_bits: int) -> tuple[Array, Array]:
+        """Half the downhill gradient at x, and the rss there, to `extra_bits` beyond double."""
+
+        def plain(rows: slice) -> tuple[Any, ...]:
+            a, residual = self._residual(rows, x.high)
+            return self.backend.inner(a, residual), self.backend.squares(residual)
+
+        if extra_bits:
+            gradient, rss = self.total(self._extended_gradient(x, extra_bits))
+        else:
+            gradient, rss = self.total(plain)
+        if self.penalty is not None:
+            gradient = gradient - (x if extra_bits else x.high) * self.penalty[:, :, None]
+        if self.offset is not None:
+            gradient = gradient + self.offset
+        return (gradient.high + gradient.low if extra_bits else gradient), rss
+
+    def _extended_gradient(self, x: Doubled, extra_bits: int) -> Callable[[slice], tuple[Any, ...]]:
+        backend, xp = self.backend, self.backend.xp
+        units = power_of_two(self.norms, xp)[:, :, None]
+        scaled_x = x.apply(lambda part: part * units)
+        to_unit = 1 / units.swapaxes(1, 2)
+
+        def work(rows: slice) -> tuple[Any, ...]:
+            a, b, weights = self.tile(rows)
+            a = a * to_unit
+            if weights is not None:
+                # Roots would round, so the rows take only the weights' powers of two.
+                roots = power_of_two(xp.sqrt(weights), xp)
+                weights, roots = weights / roots / roots, roots * (weights != 0)
+                a, b = a * roots, b * roots
+            sliced = Sliced(backend, a, extra_bits, x.high.dtype.kind == "c")
+            residual = -sliced.times(scaled_x) + b
+            weighted = residual if weights is None else residual * weights
+            rss = (residual.high.conj() * weighted.high).real.sum(axis=1)
+            return sliced.inner(weighted).apply(lambda part: part * units), rss
+
+        return work
+
+
+def _pick(array: Array | None, index: Any) -> Array | None:
+    return None if array is None else array[index]
+
+
+def _add(one: tuple[Any, ...], other: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(left + right for left, right in zip(one, other, strict=True))

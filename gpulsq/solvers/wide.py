@@ -1,0 +1,118 @@
+"""Wide problems, through the tall matrix A': the minimum-norm x is A'y with A A' y = b.
+
+That costs n^2 d, where the general route would work with d x d matrices. It scales A's rows and
+not its columns, so it declines members whose columns differ too much in size for that.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from gpulsq import thresholds
+from gpulsq.backend.protocol import Array
+from gpulsq.doubled import Doubled
+from gpulsq.operand import Index, length, positions
+from gpulsq.problem import Arrays, Source, Tile
+from gpulsq.solvers import ladder, survey
+from gpulsq.solvers.extended import Sliced, power_of_two
+from gpulsq.solvers.factorization import Part, Transposed
+from gpulsq.solvers.refine import refine
+from gpulsq.solvers.system import Moments, System
+
+
+def factorize(system: System) -> tuple[list[Part], Array]:
+    """The parts that this route can solve, and the members that it leaves."""
+    backend, xp, problem = system.backend, system.backend.xp, system.problem
+    count, rows, _, _ = system.shape
+    system = replace(system, masked=True)
+    # One target, so that a row with a gap in b is masked too.
+    a, _, weights = system.with_targets(slice(0, min(1, system.shape[3]))).tile(slice(0, rows))
+    a = xp.broadcast_to(a, (count, *a.shape[1:]))
+    squares = backend.squares(a)
+    row_squares = backend.squares(a.swapaxes(1, 2))
+    weights = xp.ones((count, rows)) if weights is None else weights[:, :, 0] + xp.zeros((count, 1))
+
+    # A row that does not exist becomes the equation y = 0.
+    penalty = xp.where(weights == 0, 1.0, problem.options.ridge / weights)
+    ordinary = survey.in_range(row_squares + penalty).all(axis=1) & xp.isfinite(weights).all(axis=1)
+    ordinary &= (survey.in_range(squares) | (squares == 0)).all(axis=1)
+    smallest = xp.where(squares > 0, squares, xp.inf).min(axis=1)
+    spread = xp.sqrt(xp.maximum(squares.max(axis=1) / smallest, 1.0))
+    uniform = (weights == weights[:, :1]).all(axis=1)
+
+    flipped = a.conj().swapaxes(1, 2) if a.dtype.kind == "c" else a.swapaxes(1, 2)
+    source = Arrays.of(backend, flipped, flipped[:, :, :0])
+    penalized = problem.options.ridge > 0 or bool((weights == 0).any())
+    transposed = System.whole(problem, source, penalty=penalty if penalized else None)
+    transposed = transposed.select(backend.nonzero(ordinary))
+    parts, left = [], xp.ones(count, bool)
+    if not transposed.shape[0]:
+        return [], backend.nonzero(left)
+    transposed, gram = ladder.first_pass(transposed, problem.options.method != "qr")
+    for flipped_system, factorization, _ in ladder.climb(transposed, gram, raises=False):
+        members = positions(flipped_system.members, xp)
+        noise = factorization.gain * spread[members] * thresholds.UNIT_ROUNDOFF**2
+        usable = noise <= max(problem.tolerance, thresholds.TOLERANCE["double"])
+        if factorization.rank < rows:
+            # Then the weights matter, and the rank must be the one that unit columns would give.
+            same_rank = spread[members] * problem.cutoff * problem.promised_kappa <= 1
+            usable &= uniform[members] & same_rank & (not penalized)
+        if problem.options.rcond is not None:
+            usable &= uniform[members] & (not penalized)
+        chosen = backend.nonzero(usable)
+        if len(chosen):
+            members = members[chosen]
+            left[members] = False
+            present = (weights[members] != 0).sum(axis=1)
+            flipped_part = Transposed(flipped_system.select(chosen), spread[members], present)
+            parts.append(Part(system.select(members), factorization.select(chosen), flipped_part))
+    return parts, backend.nonzero(left)
+
+
+def solve(system: System, part: Part) -> tuple[Array, Array]:
+    """x and rss for `system`, which is the part's own with some of its targets."""
+    backend, xp = system.backend, system.backend.xp
+    assert part.transposed is not None
+    flipped, spread, _ = part.transposed
+    count, rows, columns, targets = system.shape
+    b = xp.broadcast_to(system.tile(slice(0, rows)).b, (count, rows, targets))
+    flipped = replace(
+        flipped,
+        source=_WithZeroTargets(flipped.source, targets, xp),
+        targets=slice(0, targets),
+        offset=b,
+        moments=Moments(b, xp.zeros((count, targets))),
+    )
+    tolerance = system.problem.tolerance / spread[:, None]
+    y, low, _, _ = refine(flipped, part.factorization, tolerance / 2)
+
+    # x = A'y cancels by up to kappa.
+    loss = float((xp.sqrt(part.factorization.gain) * thresholds.RESIDUAL_ROUNDING).max())
+    excess = 2 * loss / float(tolerance.min())
+    bits = next((b for b in thresholds.EXTRA_BITS if excess <= 2.0**b), thresholds.EXTRA_BITS[-1])
+    units = power_of_two(flipped.norms, xp)[:, :, None]
+    scaled_y = Doubled(y * units, 0.0 if low is None else low * units)
+    x = xp.empty((count, columns, targets), xp.result_type(y.dtype, b.dtype))
+
+    def fill(run: slice) -> None:
+        block = flipped.tile(run).a
+        if not bits:
+            x[:, run] = block @ y
+            return
+        sliced = Sliced(backend, block / units.swapaxes(1, 2), bits, y.dtype.kind == "c")
+        product = sliced.times(scaled_y)
+        x[:, run] = product.high + product.low
+
+    backend.each(fill, flipped.row_runs())
+    if part.factorization.rank == rows and not system.problem.options.ridge:
+        return x, backend.squares(b) * 0.0  # an exact fit; NaN targets stay NaN
+    return x, system.residual_squares(x)
+
+
+class _WithZeroTargets(Source):
+    def __init__(self, source: Source, targets: int, xp: Any) -> None:
+        self.source, self.xp = source, xp
+        self.shape = (*source.shape[:3], targets)
+
+    def read(self, members: Index, rows: slice, targets: Index) -> Tile:
+        a = self.source.read(members, rows, slice(0, 0)).a
+        return Tile(a, self.xp.zeros((*a.shape[:2], length(targets))), None)

@@ -1,0 +1,64 @@
+"""Every numerical threshold, and the error model that decides how much work a problem gets.
+
+Sizes are measured with A's columns scaled to unit norm. `gain` is the norm of (A'A)^-1 in those
+units, about kappa squared. The functions take floats, arrays or a kernel's values alike.
+"""
+
+from typing import Any
+
+UNIT_ROUNDOFF = 2.0**-53
+
+# The accuracy promised for x, and the largest kappa that it is promised for.
+TOLERANCE = {"double": 1e-11, "single": 1e-6}
+PROMISED_KAPPA = {"double": 1e10, "single": 1e5}
+# `precise=True`: so far below the rounding of x that its smallest entries are right too.
+PRECISE_TOLERANCE = 1e-22
+# Rounding x to single precision uses some of the tolerance.
+SINGLE_MARGIN = 0.5
+# rss is taken from the sums when that is this many times the tolerance or better.
+RSS_SLACK = 10.0
+
+# Rounding errors of a long sum, in units of roundoff. Equal terms all round the same way, which
+# gave up to about 50 in a BLAS's runs of 256 to 512 rows; terms of mixed sign give about 1.
+GRAM_ROUNDING = 64.0 * UNIT_ROUNDOFF
+RESIDUAL_ROUNDING = 8.0 * UNIT_ROUNDOFF
+
+# A singular Gram matrix shows a gain of 1 / GRAM_ROUNDING or more; this stays 30 times below.
+NORMAL_GAIN_LIMIT = 4e12
+# Eigenvalues of the Gram matrix below this share of the largest may be rounding alone.
+GRAM_NOISE = 4 * GRAM_ROUNDING
+# One shifted Cholesky QR is as good as Householder's up to a kappa of about 1 / GRAM_NOISE.
+CHOLESKY_QR_KAPPA_LIMIT = 1e11
+# The estimate of kappa is a lower bound; decisions take it to be this much too small.
+KAPPA_MARGIN = 4.0
+# Up to this gain, what is computed from the Gram matrix alone is good to about 1e-13.
+GRAM_ALONE_GAIN_LIMIT = 1e3
+# No coefficient of a dependence that is above this share of the whole is taken for noise.
+DEPENDENCE_NOISE_LIMIT = 1e-3
+
+# Squared norms between these can be multiplied, divided and split without leaving the range.
+SMALLEST_SQUARE = 2.0**-400
+LARGEST_SQUARE = 2.0**400
+
+# The precisions of a refinement pass, in bits beyond double.
+EXTRA_BITS = (0, 16, 32, 53)
+# Next to the rank cutoff a step gains about one digit, and may start 12 digits away.
+REFINEMENT_STEP_LIMIT = 30
+
+
+def rank_cutoff(columns: int, input_eps: float) -> float:
+    """Scaled singular values up to this share of the largest count as zero, whatever n is.
+
+    The first term covers rounding in the data, the second rounding in the factorization.
+    """
+    return max(16 * input_eps, max(128, columns) * 2 * UNIT_ROUNDOFF)
+
+
+def step_error(gain: Any, step: Any, residual: Any) -> Any:
+    """The error in x after a step of norm `step` from the normal equations of `residual`."""
+    return gain * (step * GRAM_ROUNDING + residual * RESIDUAL_ROUNDING)
+
+
+def rss_error(step: Any, fitted_step: Any, residual: Any) -> Any:
+    """The error in an rss found by taking what a step explains from the rss before it."""
+    return (residual + step) * (residual + fitted_step) * RESIDUAL_ROUNDING
