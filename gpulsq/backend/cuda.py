@@ -217,7 +217,8 @@ class CudaBackend:
         norms = xp.sqrt(gram.diagonal(0, 1, 2).real)
         allowed = CHOLESKY_SLACK * (gram.shape[1] + 1) * norms[:, :, None] * norms[:, None, :]
         error = xp.tril(xp.abs(_one_or_batched(xp.matmul, lower, upper) - gram))
-        good = (error / allowed <= 1.0).all(axis=(1, 2), keepdims=True)
+        positive = lower.diagonal(0, 1, 2).real[:, :, None] > 0
+        good = (positive & (error / allowed <= 1.0)).all(axis=(1, 2), keepdims=True)
         return xp.where(good, self._invert_upper(upper), np.nan)
 
     def invert_upper(self, upper: Array) -> Array:

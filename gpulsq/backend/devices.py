@@ -12,6 +12,7 @@ import numpy as np
 
 from gpulsq.backend.cpu import CPU
 from gpulsq.backend.protocol import Array, Backend
+from gpulsq.backend.threads import usable_cores
 from gpulsq.errors import DeviceError, InputTypeError
 
 if TYPE_CHECKING:
@@ -160,7 +161,7 @@ def _from_tensor(tensor: Any) -> Array:
     except (BufferError, ValueError) as error:
         raise InputTypeError(f"An input does not lie on one CPU or GPU: {error}") from error
     if kind in DLPACK_HOST:
-        return np.asarray(tensor)
+        return np.asarray(tensor) if hasattr(tensor, "__array__") else np.from_dlpack(tensor)
     if kind not in DLPACK_CUDA:
         raise DeviceError(
             f"An input is on {getattr(tensor, 'device', f'DLPack device type {kind}')}, which is "
@@ -201,7 +202,6 @@ def _requested(device: Any, setting: str, home: int | None) -> Backend:
 def _repays_transfer(arrays: Mapping[str, Array], flops: float) -> bool:
     if flops < LEAST_CPU_SECONDS * CORE_FLOPS_PER_SECOND:
         return False
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    on_cpu = flops / (CORE_FLOPS_PER_SECOND * (cores or 1))
+    on_cpu = flops / (CORE_FLOPS_PER_SECOND * usable_cores())
     upload = sum(array.nbytes for array in arrays.values()) / UPLOAD_BYTES_PER_SECOND
     return on_cpu >= max(LEAST_CPU_SECONDS, LEAST_CPU_TO_UPLOAD_RATIO * upload)

@@ -94,7 +94,7 @@ def square_svd(
 
     The dilation has the eigenvectors (v, u) and (v, -u), which rounding mixes by eps / s. A QR of
     the v in descending order makes them orthonormal and leaves A V = U S wrong by eps alone, so a
-    QR of A V gives U. Jacobi sweeps would need either a wait each or a count fit for the worst case.
+    QR of A V gives U. Jacobi sweeps would need a wait each, or a count fit for the worst case.
     """
     order = a.shape[1]
     values, vectors = eigh(dilation(xp, a))

@@ -38,7 +38,7 @@ def densely(xp: Any, array: Array, to_c_order: Callable[[Array], Array]) -> Arra
 
 
 def wire_type(host: Array) -> np.dtype[Any]:
-    """The type in which `host` travels: its own where a card has it, and one with a NaN if masked."""
+    """The type in which `host` travels: its own if a card has it, one with a NaN if masked."""
     char = host.dtype.char
     if char in "gG":
         return np.dtype(np.float64 if char == "g" else np.complex128)

@@ -214,6 +214,10 @@ class Machine:
     def stream(self):
         return self.streams[self.device]
 
+    def follows(self, stream, array):
+        """Whether the work queued next on `stream` must wait for `array` to be computed."""
+        return all(stream._clock.get(s, 0) >= tick for s, tick in array._memory.writes.items())
+
     def launch(self, name, reads=(), writes=(), stream=None, peer=False):
         """Queues one operation, after checking that all it conflicts with comes before it."""
         stream = stream or self.stream

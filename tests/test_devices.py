@@ -1,0 +1,330 @@
+"""Choosing a device, entering and leaving it, and streaming host data through it."""
+
+import importlib
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import gpulsq
+from gpulsq.backend import devices, transfer
+from gpulsq.backend.cpu import CPU
+from gpulsq.errors import DeviceError, InputTypeError
+from tests.test_backend import FLOAT64, LAYOUTS, gaussian
+
+HOST = {"A": np.zeros((4, 2))}
+HUGE_FLOPS = 1e16
+SMALL_CARD = 1 << 20
+
+
+@pytest.fixture
+def cupy(standin, monkeypatch):
+    monkeypatch.delenv("GPULSQ_DEVICE")
+    return importlib.import_module("cupy")
+
+
+def chosen(arrays=HOST, device=None, flops=1.0):
+    return devices.choose_backend(arrays, device, flops).name
+
+
+def on_card(cupy, host, index):
+    with cupy.cuda.Device(index):
+        return cupy.asarray(host)
+
+
+class Tensor:
+    """Another library's array: it offers DLPack and nothing else."""
+
+    def __init__(self, array, place=None):
+        self.__dlpack__ = array.__dlpack__
+        self.__dlpack_device__ = (lambda: place) if place else array.__dlpack_device__
+
+
+def test_host_input_goes_to_the_gpu_only_when_that_repays(cupy):
+    assert chosen() == "cpu"
+    assert chosen(flops=HUGE_FLOPS) == "cuda:0"
+    mostly_bytes = {"A": np.broadcast_to(0.0, (int(HUGE_FLOPS), 1))}
+    assert chosen(mostly_bytes, flops=HUGE_FLOPS) == "cpu"
+    with cupy.cuda.Device(1):
+        assert chosen(flops=HUGE_FLOPS) == chosen(device="cuda") == "cuda:1"
+
+
+def test_without_a_card_a_large_job_stays_on_the_cpu(standin, cupy):
+    standin.device_count = 0
+    assert chosen(flops=HUGE_FLOPS) == devices.default_device() == "cpu"
+
+
+def test_default_device_names_the_card(cupy, monkeypatch):
+    assert devices.default_device() == "cuda:0 (Stand-in)"
+    monkeypatch.setenv("GPULSQ_DEVICE", "cpu")
+    assert devices.default_device() == "cpu"
+
+
+def test_the_keyword_beats_the_environment(cupy, monkeypatch):
+    assert devices.wants_default_device(None)
+    monkeypatch.setenv("GPULSQ_DEVICE", "cuda:1")
+    assert not devices.wants_default_device(None)
+    assert devices.wants_default_device("cpu")
+    assert [chosen(device=d) for d in (None, "cpu", "cuda:0")] == ["cuda:1", "cpu", "cuda:0"]
+
+
+def test_device_input_moves_only_for_the_keyword(cupy, monkeypatch):
+    monkeypatch.setenv("GPULSQ_DEVICE", "cpu")
+    arrays = {"A": on_card(cupy, HOST["A"], 1)}
+    asked = (None, "cuda", "cuda:0", "cpu")
+    assert [chosen(arrays, d) for d in asked] == ["cuda:1", "cuda:1", "cuda:0", "cpu"]
+    assert devices.backend_of(arrays["A"]).name == "cuda:1"
+    assert devices.backend_of(HOST["A"]) is CPU
+
+
+@pytest.mark.parametrize("bad", ["gpu", "", "CUDA", "cuda:", "cuda:-1", "cuda:x", "cpu:0", 0])
+def test_a_bad_device_is_named(bad):
+    assert not devices.wants_default_device(bad)
+    with pytest.raises(DeviceError, match=f"device={bad!r} is not a device"):
+        gpulsq.solve(np.eye(2), np.ones(2), device=bad)
+
+
+def test_a_bad_environment_variable_is_named(monkeypatch):
+    monkeypatch.setenv("GPULSQ_DEVICE", "gpu")
+    with pytest.raises(DeviceError, match="GPULSQ_DEVICE='gpu'"):
+        gpulsq.solve(np.eye(2), np.ones(2))
+
+
+def _raise(error):
+    def fail():
+        raise error
+
+    return fail
+
+
+@pytest.mark.parametrize(
+    "cause",
+    ["not installed", "no NVIDIA driver", "too old", "no GPU", "CUDA libraries", "libnvrtc"],
+)
+def test_asking_for_cuda_where_there_is_none_names_the_cause(standin, cupy, monkeypatch, cause):
+    if cause == "not installed":
+        monkeypatch.setitem(sys.modules, "cupy", None)
+    elif cause == "no NVIDIA driver":
+        standin.driver_version = 0
+    elif cause == "too old":
+        error = RuntimeError("cudaErrorInsufficientDriver")
+        monkeypatch.setattr(cupy.cuda.runtime, "getDeviceCount", _raise(error))
+    elif cause == "no GPU":
+        standin.device_count = 0
+    elif cause == "CUDA libraries":
+        monkeypatch.setitem(sys.modules, "cupy.cublas", None)
+    else:
+        monkeypatch.setattr(cupy.cuda.nvrtc, "getVersion", _raise(RuntimeError("no libnvrtc")))
+    assert cause in devices.cuda_unavailable_reason()
+    with pytest.raises(DeviceError, match=cause):
+        gpulsq.solve(np.eye(2), np.ones(2), device="cuda")
+
+
+def test_a_missing_index_lists_the_cards(cupy):
+    with pytest.raises(DeviceError, match=r"no cuda:2.*cuda:0, cuda:1"):
+        chosen(device="cuda:2")
+
+
+def test_mixed_devices_are_refused(cupy):
+    a, b = np.eye(2), np.ones(2)
+    with pytest.raises(DeviceError, match="A is on cuda:0, b is on cuda:1"):
+        gpulsq.solve(on_card(cupy, a, 0), on_card(cupy, b, 1))
+    with pytest.raises(DeviceError, match="A is on cpu, b is on cuda:0"):
+        gpulsq.solve(a, on_card(cupy, b, 0), device="cuda")
+
+
+def test_a_small_job_never_imports_cupy(monkeypatch):
+    monkeypatch.delenv("GPULSQ_DEVICE")
+    code = (
+        "import sys, numpy, gpulsq\n"
+        "gpulsq.solve(numpy.eye(300, 20), numpy.ones((300, 50)), weights=numpy.ones(300))\n"
+        "assert 'cupy' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("home", [None, 0, 1])
+@pytest.mark.parametrize("asked", [None, "cpu", "cuda:0", "cuda:1"])
+def test_results_return_where_the_input_lived(cupy, home, asked):
+    a, b = gaussian((30, 4)), gaussian((30, 2), seed=1)
+    inputs = (a, b) if home is None else (on_card(cupy, a, home), on_card(cupy, b, home))
+    solution = gpulsq.solve(*inputs, device=asked)
+    for result in (solution.x, solution.rss):
+        assert devices.backend_of(result) is devices.backend_of(inputs[0])
+    assert_allclose(cupy.asnumpy(solution.x), np.linalg.lstsq(a, b)[0], atol=1e-13)
+    assert cupy.cuda.Device().id == 0
+
+
+def test_host_arrays_enter_without_a_copy():
+    array, masked = np.ones((3, 2)), np.ma.ones(3)
+    assert devices.as_array(array) is array
+    assert devices.as_array(masked) is masked
+    subclass = devices.as_array(array.view(np.memmap))
+    assert type(subclass) is np.ndarray
+    assert np.shares_memory(subclass, array)
+    assert np.shares_memory(devices.as_array(Tensor(array)), array)
+    assert_array_equal(devices.as_array([[1, 2]]), [[1, 2]])
+
+
+def test_cuda_tensors_enter_without_a_copy(standin, cupy):
+    array = on_card(cupy, np.ones(3), 1)
+    standin.reset_counters()
+    entered = devices.as_array(Tensor(array))
+    assert devices.as_array(array) is array
+    assert cupy.may_share_memory(entered, array)
+    assert entered.device.id == 1
+    assert standin.launches == 0
+
+
+def test_tensors_that_cannot_enter_say_why(cupy, monkeypatch):
+    with pytest.raises(DeviceError, match="neither the CPU nor a CUDA device"):
+        devices.as_array(Tensor(np.ones(3), place=(8, 0)))
+    tracked = Tensor(np.ones(3))
+    tracked.requires_grad = True
+    with pytest.raises(InputTypeError, match="detach"):
+        devices.as_array(tracked)
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(DeviceError, match="CuPy is not installed"):
+        devices.as_array(Tensor(np.ones(3), place=(2, 0)))
+
+
+def test_torch_tensors_on_the_cpu():
+    torch = pytest.importorskip("torch", reason="PyTorch is not installed")
+    tensor = torch.tensor([1 + 2j, 3j])
+    assert np.shares_memory(devices.as_array(tensor), tensor.numpy())
+    assert_array_equal(devices.as_array(tensor.conj()), [1 - 2j, -3j])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_streaming_cuts_any_layout_into_pinned_slots(standin, layout):
+    standin.set_memory(total=1 << 17)
+    backend, host = devices.cuda_backend(0), LAYOUTS[layout](gaussian((3, 90, 7)))
+    with backend.session():
+        loaded = backend.load(host, FLOAT64)
+    assert (standin.waits, standin.pageable_uploads) == (0, 0)
+    assert standin.uploaded_bytes <= 512 * standin.uploads
+    assert_array_equal(loaded.get(), np.ma.filled(host.astype(float), np.nan))
+
+
+def test_threads_share_the_filling_of_a_large_slot(standin, monkeypatch):
+    monkeypatch.setattr(transfer, "FILL_BYTES", 256)
+    host = np.ma.masked_less(gaussian((3, 90, 7)), 0)
+    assert_array_equal(devices.cuda_backend(0).place(host).get(), host.filled(np.nan))
+
+
+def test_broadcast_and_narrow_inputs_are_not_expanded_for_the_journey(standin):
+    host = np.broadcast_to(np.arange(50, dtype=np.int16), (1000, 50))
+    placed = devices.cuda_backend(0).place(host)
+    assert standin.uploaded_bytes == 100
+    assert standin.peak_memory < 1000
+    assert_array_equal(placed.get(), host)
+
+
+def test_input_is_placed_only_where_it_leaves_room(standin):
+    standin.set_memory(total=SMALL_CARD)
+    backend, host = devices.cuda_backend(0), np.zeros(SMALL_CARD // 64)
+    assert backend.place(host) is not host
+    standin.pool_limit = SMALL_CARD // 3
+    assert backend.place(host) is host
+    standin.pool_limit = 0
+    standin.set_memory(free=SMALL_CARD // 3)
+    assert backend.place(host) is host
+
+
+def test_block_sizes_ignore_what_is_free(standin):
+    first = devices.cuda_backend(0)
+    standin.set_memory(free=SMALL_CARD)
+    second = devices.cuda_backend(1)
+    assert first.tile_elements == second.tile_elements
+    assert first.piece_elements == second.piece_elements
+
+
+def test_a_copy_does_not_wait_for_the_work_on_the_block_before(standin, cupy):
+    backend, host = devices.cuda_backend(0), gaussian((1, 20, 3))
+    with backend.session():
+        for _ in range(2 * transfer.SLOTS):
+            gram = backend.gram(backend.load(host, FLOAT64))
+        backend.load(host, FLOAT64)
+    assert standin.waits == 0
+    assert not standin.follows(backend._uploader._stream, gram)
+
+
+@pytest.mark.parametrize("case", ["plain", "ill-conditioned", "dependent", "gaps", "stack"])
+def test_data_larger_than_the_card_stream_through_it(standin, tmp_path, case):
+    standin.set_memory(total=SMALL_CARD)
+    shape = (400, 50, 8) if case == "stack" else (20_000, 8)
+    a = np.memmap(tmp_path / "a", float, "w+", shape=shape)
+    a[...], b = gaussian(shape), gaussian(shape[:-1], seed=1)
+    if case in ("ill-conditioned", "dependent"):
+        a[:, 0] = a[:, 1] + (case == "ill-conditioned") * 1e-8 * a[:, 0]
+    elif case == "stack":
+        a[::7, :, 0] = a[::7, :, 1]
+    elif case == "gaps":
+        b = np.ma.masked_greater(b, 2)
+    assert a.nbytes > SMALL_CARD
+    solution = gpulsq.solve(a, b, missing="drop", device="cuda")
+    assert standin.uploaded_bytes >= a.nbytes
+    expected = gpulsq.solve(a, b, missing="drop", device="cpu")
+    assert_allclose(solution.x, expected.x, atol=1e-10 * np.abs(expected.x).max())
+    assert_array_equal(solution.rank, expected.rank)
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_streamed_and_resident_input_give_the_same_bits(standin, order):
+    a, b = np.asarray(gaussian((30_000, 8)), order=order), gaussian((30_000,), seed=1)
+    standin.set_memory(total=8 * SMALL_CARD)
+    resident = gpulsq.solve(a, b, device="cuda").x
+    assert standin.peak_memory > a.nbytes
+    standin.set_memory(free=a.nbytes)
+    assert_array_equal(gpulsq.solve(a, b, device="cuda").x, resident)
+
+
+def test_running_out_of_memory_is_a_clear_error(standin):
+    standin.set_memory(free=1000)
+    with pytest.raises(DeviceError, match=r"cuda:0 ran out of memory.*device='cpu'"):
+        gpulsq.solve(gaussian((500, 8)), np.ones(500), device="cuda")
+    standin.set_memory()
+    assert_allclose(gpulsq.solve(np.eye(2), np.ones(2), device="cuda").x, 1)
+
+
+def test_work_runs_on_the_callers_stream(device):
+    if device.name == "numpy":
+        pytest.skip("NumPy has no streams")
+    a, b = gaussian((30, 4)), gaussian((30,), seed=1)
+    for _ in range(2):
+        with device.xp.cuda.Stream(non_blocking=True):
+            resident = device.get(gpulsq.solve(device.put(a), device.put(b)).x)
+            uploaded = gpulsq.solve(a, b, device="cuda").x
+        assert_allclose([resident, uploaded], [np.linalg.lstsq(a, b)[0]] * 2, atol=1e-13)
+
+
+def traffic(standin, cupy, a, b, **options):
+    a, b = cupy.asarray(a), cupy.asarray(b)
+    standin.reset_counters()
+    gpulsq.solve(a, b, **options)
+    assert standin.downloaded_bytes <= 64 * standin.downloads, "more than flags went to the host"
+    return standin.waits + standin.event_waits, standin.transfers
+
+
+@pytest.mark.parametrize("method", ["auto", "qr", "svd"])
+@pytest.mark.parametrize("gap", [1.0, 1e-4, 1e-9, 0.0])
+def test_waits_and_transfers_do_not_grow_with_the_targets(standin, cupy, gap, method):
+    if (gap, method) == (0.0, "qr"):
+        pytest.skip("qr refuses a rank-deficient A")
+    a, b = gaussian((60, 5)), gaussian((60, 8), seed=1)
+    a[:, 0] = a[:, 1] + gap * a[:, 0]
+    some, many = (traffic(standin, cupy, a, np.tile(b, n), method=method) for n in (20, 400))
+    assert many[0] <= some[0]
+    assert many[1] <= some[1]
+
+
+def test_waits_and_transfers_do_not_grow_with_the_problems(standin, cupy):
+    a, b = gaussian((4, 20, 3)), gaussian((4, 20), seed=1)
+    a[:, :, 0] = a[:, :, 1] + np.array([[1.0], [1e-4], [1e-9], [0.0]]) * a[:, :, 0]
+    some, many = (
+        traffic(standin, cupy, np.tile(a, (n, 1, 1)), np.tile(b, (n, 1))) for n in (20, 400)
+    )
+    assert many[0] <= some[0]
+    assert many[1] <= some[1]
