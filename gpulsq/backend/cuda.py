@@ -145,6 +145,14 @@ class CudaBackend:
     ) -> Part:
         return functools.reduce(combine, map(work, items))
 
+    # No kernel of our own has passed on a card, so all work takes the libraries' route.
+
+    def kernels(self, work: float) -> None:
+        return None
+
+    def fused_solver(self, shape: tuple[int, int, int, int], work: float) -> None:
+        return None
+
     def _by_members(self, function: Callable[..., Any], *stacks: Array, workspace: int = 0) -> Any:
         """`function` on as many members at a time as the libraries take. Stacks of one are shared.
 

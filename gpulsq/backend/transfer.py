@@ -64,8 +64,8 @@ def _runs(shape: tuple[int, ...], most: int) -> Iterator[tuple[Any, ...]]:
 def _fill(pinned: np.ndarray, host: Array) -> None:
     def fill(run: tuple[Any, ...]) -> None:
         np.copyto(pinned[run], np.ma.getdata(host[run]), casting="unsafe")
-        if (mask := np.ma.getmask(host)) is not np.ma.nomask:
-            np.copyto(pinned[run], np.nan, where=mask[run])
+        if np.ma.getmask(host) is not np.ma.nomask:
+            np.copyto(pinned[run], np.nan, where=host.mask[run])
 
     if pinned.nbytes <= FILL_BYTES:
         fill((...,))
