@@ -148,8 +148,8 @@ def test_products(call, shape, members, dtype, order):
     assert_allclose(call("squares", a), (np.abs(a) ** 2).sum(axis=1), rtol=1e-13, strict=True)
     for targets, kind in [(0, float), (2, float), (2, complex), (9, float), (9, complex)]:
         b = gaussian((members, shape[0], targets), kind, seed=1)
-        for left in (a, a[:1]):
-            assert_allclose(call("inner", left, b), adjoint(left) @ b, atol=1e-11, strict=True)
+        for x, y in [(a, b), (a[:1], b), (a, b[:1])]:
+            assert_allclose(call("inner", x, y), adjoint(x) @ y, atol=1e-11, strict=True)
 
 
 def test_gram_of_a_view_with_gaps(device, backend):

@@ -191,7 +191,7 @@ class CudaBackend:
 
     def _transposed_product(self, a: Array, b: Array) -> Array:
         """A^T B, as a sum over slabs of rows where the result alone would leave the card idle."""
-        rows, members = a.shape[1], len(b)
+        rows, members = a.shape[1], len(a) if len(b) == 1 else len(b)
         patches = members * math.ceil(a.shape[2] / PATCH) * math.ceil(b.shape[2] / PATCH)
         slabs = min(BUSY_BLOCKS // max(1, patches), rows // LEAST_SLAB_ROWS)
         # CuPy 14.2 copies a transposed operand of a batched product, but not of a plain one.
