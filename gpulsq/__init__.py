@@ -1,6 +1,7 @@
 """Fast, accurate least squares on CuPy or NumPy."""
 
-from gpulsq.api import factor, lstsq, pinv, solve
+from gpulsq.api import factor, lstsq, pinv, solve, solve_groups, solve_rolling
+from gpulsq.backend.devices import default_device
 from gpulsq.decompositions import Factor
 from gpulsq.errors import (
     DeviceError,
@@ -25,8 +26,11 @@ __all__ = [
     "NonFiniteError",
     "ShapeError",
     "Solution",
+    "default_device",
     "factor",
     "lstsq",
     "pinv",
     "solve",
+    "solve_groups",
+    "solve_rolling",
 ]

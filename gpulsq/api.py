@@ -6,7 +6,8 @@ import numpy as np
 
 from gpulsq.backend.devices import wants_default_device
 from gpulsq.backend.protocol import Array
-from gpulsq.batch import stacks
+from gpulsq.batch import groups as grouped
+from gpulsq.batch import stacks, windows
 from gpulsq.decompositions import Factor, pseudoinverse, solve_with_singular_values
 from gpulsq.problem import Options, Problem
 from gpulsq.result import Solution
@@ -47,6 +48,7 @@ def solve(
     if (
         type(A) is type(b) is np.ndarray
         and weights is rcond is None
+        and type(ridge) is float
         and (method, ridge, missing, precise) == _DEFAULTS
         and wants_default_device(device)
         and (found := small.solve(A, b))
@@ -61,6 +63,63 @@ _DEFAULTS = ("auto", 0.0, "raise", False)
 
 def _required(b: Any) -> Any:
     return np.array(None) if b is None else b  # the gate refuses it, where None would mean no b
+
+
+def solve_groups(
+    A: Any,
+    b: Any,
+    groups: Any,
+    *,
+    method: str = "auto",
+    weights: Any = None,
+    ridge: float = 0.0,
+    missing: str = "raise",
+    rcond: float | None = None,
+    precise: bool = False,
+    device: str | None = None,
+) -> Solution:
+    """One least-squares problem for each group of rows. The keywords are `solve`'s.
+
+    Args:
+        A: (n, d).
+        b: (n,) or (n, k).
+        groups: (n,). Labels of any one type that can be sorted, in any order.
+
+    Returns:
+        A Solution whose first axis follows `keys`, the sorted labels: x is (groups, d[, k]).
+    """
+    options = Options(method, ridge, missing, rcond, precise).as_in_lstsq()
+    return grouped.solve(Problem(A, _required(b), weights, options, device), groups)
+
+
+def solve_rolling(
+    A: Any,
+    b: Any,
+    window: int | None,
+    *,
+    min_rows: int | None = None,
+    method: str = "auto",
+    weights: Any = None,
+    ridge: float = 0.0,
+    missing: str = "raise",
+    rcond: float | None = None,
+    precise: bool = False,
+    device: str | None = None,
+) -> Solution:
+    """One least-squares problem for each window of rows. The other keywords are `solve`'s.
+
+    Args:
+        A: (n, d).
+        b: (n,) or (n, k).
+        window: how many rows a window spans, or None for all the rows so far.
+        min_rows: a window in which fewer rows exist is NaN, with ok=False. Rows of weight zero and
+            dropped rows do not count. The default is `window`, or d if that is None.
+
+    Returns:
+        A Solution whose row i is the window that ends at row i: x is (n, d[, k]).
+    """
+    options = Options(method, ridge, missing, rcond, precise).as_in_lstsq()
+    return windows.solve(Problem(A, _required(b), weights, options, device), window, min_rows)
 
 
 def factor(

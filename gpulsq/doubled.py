@@ -42,7 +42,8 @@ class Doubled:
 
     def inverse_root(self, estimate: Any) -> "Doubled":
         """1 / sqrt(self), by a Newton step from an `estimate` that is good to double precision."""
-        excess = (self * estimate * estimate - 1.0).high
+        near_one = self * estimate * estimate
+        excess = (near_one.high - 1.0) + near_one.low
         return _renormalized(estimate, estimate * excess * (excess * 0.375 - 0.5))
 
     def apply(self, exact: Callable[[Any], Any]) -> "Doubled":

@@ -59,7 +59,10 @@ class Operand:
             self.member_shape, self.column_shape = members, columns
 
     def read(self, members: Index, rows: Index, columns: Index | None = None) -> Array:
-        """(members or 1, rows, columns) on the device. `rows` may be (members, rows) indices."""
+        """(members or 1, rows, columns) on the device.
+
+        `rows` may be (members, rows) indices, if `members` is an array and `columns` a slice.
+        """
         if columns is None:
             columns = slice(0, self.shape[2])
         members, rows, columns = map(self._where_stored, (members, rows, columns))
@@ -70,9 +73,9 @@ class Operand:
 
     def _slice(self, members: Index, rows: Index, columns: Index) -> Array:
         if not isinstance(rows, slice):
-            if isinstance(columns, slice):
+            if self.shared:
                 return _take_rows(self.array[0, :, columns], rows)
-            return self.array[0][rows[:, :, None], columns]
+            return self.array[:, :, columns][members[:, None], rows]
         if isinstance(members, slice):
             return self.array[members, rows][:, :, columns]
         if isinstance(columns, slice):

@@ -4,14 +4,14 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from gpulsq import thresholds
 from gpulsq.backend.devices import as_array, choose_backend, deliver
-from gpulsq.backend.protocol import Array, Backend
-from gpulsq.errors import InputError, InputTypeError, NonFiniteError, ShapeError
+from gpulsq.backend.protocol import Array, Backend, Limits, Tile
+from gpulsq.errors import GpulsqError, InputError, InputTypeError, NonFiniteError, ShapeError
 from gpulsq.operand import Index, Operand, cut
 
 METHODS = ("auto", "normal", "qr", "svd")
@@ -66,6 +66,8 @@ def numeric_array(value: Any, name: str) -> Array:
         )
     try:
         array = as_array(value)
+    except GpulsqError:
+        raise
     except ValueError as error:
         raise ShapeError(f"{name} is not a rectangular array of numbers: {error}") from error
     if array.dtype.kind not in "biu" and array.dtype.char not in "fdFD":
@@ -87,18 +89,11 @@ def working_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return COMPLEX128 if dtype.kind == "c" else FLOAT64
 
 
-class Tile(NamedTuple):
-    """Some rows of some problems. `a` and `weights` have one member if all members share them."""
-
-    a: Array  # (members, rows, d)
-    b: Array  # (members, rows, k)
-    weights: Array | None  # (members, rows, 1)
-
-
 class Source(ABC):
     """Where the rows of a batch of problems come from."""
 
     shape: tuple[int, int, int, int]  # members, rows, columns, targets
+    shares_design = False  # whether a tile has one A for all its members
 
     @abstractmethod
     def read(self, members: Index, rows: slice, targets: Index) -> Tile: ...
@@ -119,9 +114,10 @@ class Arrays(Source):
     def __init__(self, a: Operand, b: Operand, weights: Operand | None) -> None:
         self.a, self.b, self.weights = a, b, weights
         self.shape = (*a.shape, b.shape[2])
+        self.shares_design = a.shared
 
     @classmethod
-    def of(cls, backend: Backend, a: Array, b: Array) -> "Arrays":
+    def of(cls, backend: Backend, a: Array, b: Array) -> Self:
         """From stacks (m, n, d) and (m, n, k) that are on the device in working precision."""
         design, targets = (Operand(x, a.shape[:1], backend, x.dtype) for x in (a, b))
         return cls(design, targets, None)
@@ -184,6 +180,10 @@ class Problem:
         members = math.prod(aligned["A"].shape[:-3])
         flops = 2.0 * self.rows * self.columns
         flops *= members * min(self.rows, self.columns) + math.prod(self.axes)
+        # What decides between array code and kernels; nothing complex has a kernel.
+        designs = math.prod(self.axes) if self.own_rows else members
+        self.work = self.rows * (designs * self.columns + math.prod(self.axes))
+        self.work *= self.dtype.kind == "f"
         chosen = choose_backend(self.inputs, device, flops)
         self.backend: Backend = placed_as.backend if placed_as else chosen
         with self.backend.session(self.order):
@@ -199,6 +199,19 @@ class Problem:
     @property
     def order(self) -> int:
         return min(self.rows, self.columns)
+
+    def limits(self, tile: Tile) -> Limits:
+        """The options as a kernel takes them."""
+        options = self.options
+        return Limits(
+            ridge=options.ridge,
+            drop=options.missing == "drop",
+            weighted=tile.weights is not None,
+            tolerance=self.tolerance,
+            rss_tolerance=self.rss_tolerance,
+            cutoff=self.cutoff,
+            rcond=options.rcond or 0.0,
+        )
 
     def _align(self) -> dict[str, Array]:
         """Views of the inputs with axes (*batch, k, n, columns); repeated axes have length one."""
@@ -223,7 +236,7 @@ class Problem:
                 raise ValueError
         except ValueError:
             raise ShapeError(
-                f"The shapes do not broadcast: {self._shapes()}. A is (..., n, d); b is (..., n) "
+                f"The shapes do not broadcast: {self.describe_shapes()}. A is (..., n, d); b is (..., n) "
                 "or (..., n, k); weights are (..., n), or (..., n, k) like b."
             ) from None
         for name, view in views.items():
@@ -239,12 +252,12 @@ class Problem:
         if array.ndim == 0 or array.shape[axis] != self.rows:
             form = "(..., n)" if vectors else "(..., n, k)"
             raise ShapeError(
-                f"Incompatible dimensions: {self._shapes()}. A has n = {self.rows} rows, and with "
+                f"Incompatible dimensions: {self.describe_shapes()}. A has n = {self.rows} rows, and with "
                 f"{array.ndim} axes {name} is read as {form}."
             )
         return (array[..., None, :] if vectors else array.swapaxes(-1, -2))[..., None]
 
-    def _shapes(self) -> str:
+    def describe_shapes(self) -> str:
         return ", ".join(f"{name} has shape {array.shape}" for name, array in self.inputs.items())
 
     def _choose_precision(self) -> None:

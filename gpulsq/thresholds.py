@@ -13,6 +13,8 @@ TOLERANCE = {"double": 1e-11, "single": 1e-6}
 PROMISED_KAPPA = {"double": 1e10, "single": 1e5}
 # `precise=True`: so far below the rounding of x that its smallest entries are right too.
 PRECISE_TOLERANCE = 1e-22
+# Where x is refined, entries down to this share of |D x| meet the tolerance each on its own.
+SMALLEST_ENTRY_SHARE = 1e-6
 # Rounding x to single precision uses some of the tolerance.
 SINGLE_MARGIN = 0.5
 # rss is taken from the sums when that is this many times the tolerance or better.
@@ -29,6 +31,8 @@ NORMAL_GAIN_LIMIT = 4e12
 GRAM_NOISE = 4 * GRAM_ROUNDING
 # One shifted Cholesky QR is as good as Householder's up to a kappa of about 1 / GRAM_NOISE.
 CHOLESKY_QR_KAPPA_LIMIT = 1e11
+# Steps of the power method. They bring kappa within a factor of about two.
+POWER_STEPS = 3
 # The estimate of kappa is a lower bound; decisions take it to be this much too small.
 KAPPA_MARGIN = 4.0
 # Up to this gain, what is computed from the Gram matrix alone is good to about 1e-13.
@@ -36,9 +40,15 @@ GRAM_ALONE_GAIN_LIMIT = 1e3
 # No coefficient of a dependence that is above this share of the whole is taken for noise.
 DEPENDENCE_NOISE_LIMIT = 1e-3
 
+# In doubled precision, a pivot below this share of its column's squared norm is rounding alone.
+LOST_PIVOT = 2.0**-100
+
 # Squared norms between these can be multiplied, divided and split without leaving the range.
 SMALLEST_SQUARE = 2.0**-400
 LARGEST_SQUARE = 2.0**400
+
+# Entries between this and its inverse keep a weighted square between those two.
+SMALLEST_ENTRY = 2.0**-125
 
 # The precisions of a refinement pass, in bits beyond double.
 EXTRA_BITS = (0, 16, 32, 53)
@@ -52,6 +62,11 @@ def rank_cutoff(columns: int, input_eps: float) -> float:
     The first term covers rounding in the data, the second rounding in the factorization.
     """
     return max(16 * input_eps, max(128, columns) * 2 * UNIT_ROUNDOFF)
+
+
+def doubled_rounding(rows: int) -> float:
+    """The errors of a running sum of `rows` terms in doubled precision, over GRAM_ROUNDING."""
+    return (1 + rows / 64) * UNIT_ROUNDOFF
 
 
 def step_error(gain: Any, step: Any, residual: Any) -> Any:

@@ -10,12 +10,16 @@ import numpy as np
 from numpy.linalg import _umath_linalg as lapack
 
 from gpulsq.backend import threads
-from gpulsq.backend.protocol import Array, Item, Part
+from gpulsq.backend.protocol import Array, Item, Kernels, Limits, Part, Solved, Tile
 
 # From about this order the BLAS's own threads match ours on the rows, and also share the factoring.
 THREADED_BLAS_ORDER = 384
 # Triangular systems up to this order go to LAPACK whole; larger ones are mostly matmul.
 TRIANGLE_LEAF = 24
+# Jobs on fewer numbers never wait for Numba. The size alone decides, so that the bits never vary.
+KERNEL_WORK = 1 << 19
+# With fewer members lanes are idle; past the other two, a BLAS call for each member is as fast.
+FUSED_LEAST_MEMBERS, FUSED_ROWS, FUSED_WIDTH = 4, 8192, 96
 
 
 class CpuBackend:
@@ -98,6 +102,24 @@ class CpuBackend:
 
     def singular_values(self, a: Array) -> Array:
         return np.linalg.svdvals(a)
+
+    def kernels(self, work: float) -> Kernels | None:
+        if work < KERNEL_WORK:
+            return None
+        from gpulsq.backend.kernels.cpu import CpuKernels
+
+        return CpuKernels()
+
+    def fused_solver(
+        self, shape: tuple[int, int, int, int], work: float
+    ) -> Callable[[Tile, Limits], Solved] | None:
+        members, rows, columns, targets = shape
+        suits = members >= FUSED_LEAST_MEMBERS and rows <= FUSED_ROWS
+        if work < KERNEL_WORK or not suits or columns + targets > FUSED_WIDTH:
+            return None
+        from gpulsq.backend.kernels.cpu import solve
+
+        return solve
 
 
 def _suits_blas(block: Array) -> bool:

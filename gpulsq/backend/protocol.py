@@ -7,13 +7,68 @@ of a stack (NaN, singular) neither raises nor affects the others.
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
+
+from gpulsq.doubled import Doubled
 
 Array: TypeAlias = Any  # a NumPy or CuPy array
 Item = TypeVar("Item")
 Part = TypeVar("Part")
+
+
+class Tile(NamedTuple):
+    """Some rows of some problems. `a` and `weights` have one member if all members share them."""
+
+    a: Array  # (members, rows, d)
+    b: Array  # (members, rows, k)
+    weights: Array | None  # (members, rows, 1)
+
+
+class Limits(NamedTuple):
+    """The options, and what an answer must meet to be accepted."""
+
+    ridge: float
+    drop: bool
+    weighted: bool  # if not, a kernel never reads its weights
+    tolerance: float
+    rss_tolerance: float
+    cutoff: float
+    rcond: float  # 0 for none
+
+
+class Solved(NamedTuple):
+    """What a kernel found for m problems. Where cond is NaN, it does not vouch for the rest."""
+
+    x: Array  # (m, d, k)
+    rss: Array  # (m, k)
+    cond: Array  # (m,)
+
+
+class Kernels(Protocol):
+    """Compiled forms of array code, for real tiles as they were read, with no rows zeroed.
+
+    Sums are laid out as (m, d + 1, d + k): the upper triangle of A'W[A b], and b'Wb below it.
+    """
+
+    def sums(self, tile: Tile, limits: Limits) -> Array:
+        """The sums of each member."""
+
+    def doubled_sums(self, tile: Tile, limits: Limits) -> Doubled:
+        """The same in doubled precision."""
+
+    def gradient(self, tile: Tile, x: Doubled, limits: Limits) -> tuple[Doubled, Array]:
+        """A'W(b - A x) in doubled precision, and the rss."""
+
+    def solve_windows(
+        self, tile: Tile, middles: Doubled, length: int, limits: Limits
+    ) -> tuple[Solved, Array]:
+        """Each member is a chunk of `length` windows, and its last `length` rows end them.
+
+        Window r is the sums in `middles`, those rows up to r, and the rows before them from r on.
+        Also returns [R, Q'b], (m length, d, d + k), which is set where cond is NaN.
+        """
 
 
 class Backend(Protocol):
@@ -58,7 +113,7 @@ class Backend(Protocol):
         """A'A, both triangles: (m, n, d) -> (m, d, d). Here and below, ' also conjugates."""
 
     def inner(self, a: Array, b: Array) -> Array:
-        """A'B: (m or 1, n, d), (m, n, k) -> (m, d, k)."""
+        """A'B: (m or 1, n, d), (m or 1, n, k) -> (m, d, k)."""
 
     def squares(self, a: Array) -> Array:
         """The squared norm of each column: (m, n, d) -> real (m, d)."""
@@ -80,3 +135,14 @@ class Backend(Protocol):
 
     def singular_values(self, a: Array) -> Array:
         """The s of `svd` alone."""
+
+    def kernels(self, work: float) -> Kernels | None:
+        """The kernels, if this device has them and a job on `work` numbers repays loading them."""
+
+    def fused_solver(
+        self, shape: tuple[int, int, int, int], work: float
+    ) -> Callable[[Tile, Limits], Solved] | None:
+        """One kernel that solves whole real problems, if that is the best route for this shape.
+
+        `shape` is (members, rows, columns, targets), and `work` is as in `kernels`.
+        """

@@ -1,7 +1,7 @@
 """A whole problem, be it one system or a stack, from the gate to its Solution."""
 
 from gpulsq.backend.protocol import Array
-from gpulsq.operand import cut
+from gpulsq.operand import Index, cut
 from gpulsq.problem import Problem
 from gpulsq.result import Solution
 from gpulsq.solvers import auto
@@ -27,12 +27,22 @@ def solution(problem: Problem, answer: Answer) -> Solution:
 
 
 def _answer(problem: Problem) -> Answer:
-    gaps = targets_with_gaps(problem)
-    if gaps is not None:
-        problem.separate_targets()
-    members, _, _, targets = problem.source.shape
-    answer = Answer(problem, members, targets)
-    auto.solve(System.whole(problem, problem.source, masked=gaps is not None), answer)
+    backend = problem.backend
+    whole = System.whole(problem, problem.source)
+    members, _, _, targets = whole.shape
+    answer, gaps = Answer(problem, members, targets), targets_with_gaps(problem)
+    if gaps is None:
+        auto.solve(whole, answer)
+        return answer
+
+    # Each target with gaps is a problem of its own. Those of one A without any still share it.
+    rest: Index = slice(0, members * targets)
+    if members == 1 and len(complete := backend.nonzero(~gaps[0])):
+        auto.solve(whole.with_targets(complete), answer)
+        rest = backend.nonzero(gaps[0])
+    problem.separate_targets()
+    answer.separate_targets()
+    auto.solve(System.whole(problem, problem.source, masked=True).select(rest), answer)
     return answer
 
 

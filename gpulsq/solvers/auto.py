@@ -27,6 +27,16 @@ class Answer:
         self.cond = xp.full(members, xp.nan)
         self.method = xp.full(members, int(Method.NONE), xp.int8)
 
+    def separate_targets(self) -> None:
+        """Follow `Problem.separate_targets`."""
+        members, columns, targets = self.x.shape
+        self.x = self.x.swapaxes(1, 2).reshape(members * targets, columns, 1)
+        self.rss = self.rss.reshape(members * targets, 1)
+        self.rank, self.cond, self.method = (
+            self.xp.broadcast_to(values[:, None], (members, targets)).copy().reshape(-1)
+            for values in (self.rank, self.cond, self.method)
+        )
+
     def record_factor(self, part: Part) -> None:
         system, factorization, transposed = part
         members, rank, cond = system.members, factorization.rank, factorization.cond
@@ -40,8 +50,18 @@ class Answer:
         )
         self.method[members] = int(factorization.method)
 
+    def record_full_rank(
+        self, members: Index, x: Array, rss: Array, cond: Array, targets: Index
+    ) -> None:
+        self.x[members, :, targets], self.rss[members, targets], self.cond[members] = x, rss, cond
+        self.rank[members], self.method[members] = self.x.shape[1], int(Method.NORMAL)
+
+    def forget(self, members: Index) -> None:
+        self.x[members] = self.rss[members] = self.cond[members] = self.xp.nan
+        self.rank[members], self.method[members] = 0, int(Method.NONE)
+
     def record(self, system: System, x: Array, rss: Array) -> None:
-        # Targets are always a slice here, so these are plain blocks.
+        # At most one of the two indices is an array, so these are plain blocks.
         self.x[system.members, :, system.targets] = x
         self.rss[system.members, system.targets] = rss
 
@@ -54,7 +74,7 @@ def pieces(system: System) -> list[Index]:
 
 
 def _targets_at_once(system: System) -> int:
-    return max(LEAST_TARGETS, system.backend.piece_elements // max(1, system.shape[2]))
+    return max(LEAST_TARGETS, system.backend.piece_elements // max(32, system.shape[2]))
 
 
 def solve(system: System, answer: Answer) -> None:
@@ -63,8 +83,35 @@ def solve(system: System, answer: Answer) -> None:
     def solve_piece(members: Index) -> None:
         solve_parts(factorize(system.select(members)), system.select(members), answer)
 
+    system = _solve_fused(system, answer)
     if system.shape[0]:
         system.backend.each(solve_piece, pieces(system))
+
+
+def _solve_fused(system: System, answer: Answer) -> System:
+    """Try every member in the back end's fused kernel, if it has one. Returns those left over."""
+    problem, backend, xp = system.problem, system.backend, system.backend.xp
+    members, rows, columns, targets = system.shape
+    suits = problem.options.method in ("auto", "normal") and min(system.shape) > 0
+    suits &= rows >= columns or problem.options.ridge > 0
+    kernel = backend.fused_solver(system.shape, problem.work) if suits else None
+    if kernel is None:
+        return system
+    left = xp.empty(members, bool)
+
+    def solve_piece(run: slice) -> None:
+        some = system.select(run)
+        tile = some.tile(slice(0, rows), for_kernel=True)
+        x, rss, cond = kernel(tile, problem.limits(tile))
+        answer.record_full_rank(some.members, x, rss, cond, some.targets)
+        left[run] = xp.isnan(cond)
+
+    size = rows * (targets + columns * (not system.source.shares_design)) + columns * targets
+    at_once = TILE_STRETCH * backend.tile_elements // 2 // size
+    backend.each(solve_piece, cut(members, max(at_once, 32)))
+    system = system.select(backend.nonzero(left))
+    answer.forget(system.members)
+    return system
 
 
 def factorize(system: System) -> list[Part]:
@@ -92,7 +139,7 @@ def factorize(system: System) -> list[Part]:
 
 def solve_parts(parts: list[Part], piece: System, answer: Answer) -> None:
     if sum(part.system.shape[0] for part in parts) < piece.shape[0]:
-        answer.x[piece.members] = piece.backend.xp.nan
+        answer.forget(piece.members)
     for part in parts:
         answer.record_factor(part)
 

@@ -10,9 +10,9 @@ is a full-rank problem, refined like any other, and [I; T'] spans the row space.
 from typing import Any, NamedTuple
 
 from gpulsq import thresholds
-from gpulsq.backend.protocol import Array, Backend
+from gpulsq.backend.protocol import Array, Backend, Tile
 from gpulsq.operand import Index
-from gpulsq.problem import Source, Tile
+from gpulsq.problem import Source
 from gpulsq.solvers.extended import power_of_two
 from gpulsq.solvers.factorization import Factorization
 from gpulsq.solvers.refine import refine

@@ -12,8 +12,6 @@ from gpulsq.operand import Index, length
 from gpulsq.result import Method
 from gpulsq.solvers.system import System
 
-POWER_STEPS = 3  # brings the estimate of kappa within a factor of two on every spectrum tried
-
 
 @dataclass(frozen=True)
 class Factorization:
@@ -73,7 +71,7 @@ def largest_eigenvalue(backend: Backend, matrix: Array, outer: bool = False) -> 
     order = matrix.shape[1]
     # Fixed and without pattern, so that no ordinary eigenvector is orthogonal to it.
     vector = xp.cos(xp.arange(order, dtype=float) ** 2 * 0.7 + 0.3)[None, :, None] + 0.1
-    for _ in range(POWER_STEPS):
+    for _ in range(thresholds.POWER_STEPS):
         vector = vector / xp.sqrt(backend.squares(vector))[:, None, :]
         vector = matrix @ (backend.inner(matrix, vector) if outer else vector)
     return xp.sqrt(backend.squares(vector))[:, 0]
@@ -107,7 +105,7 @@ def reorthogonalized(system: System, factorization: Factorization) -> Array:
     """A better `inverse`, from one more pass: a step of Cholesky QR on A P."""
     backend, design, whitener = system.backend, system.without_targets(), factorization.matrix()
     (gram,) = design.total(
-        lambda rows: (backend.gram(design.weighted(rows)[0] @ whitener),), design.factor_rows
+        lambda rows: (backend.gram(design.weighted(rows)[0] @ whitener),), design.factor_runs()
     )
     if system.penalty is not None:
         gram = gram + backend.gram(backend.xp.sqrt(system.penalty)[:, :, None] * whitener)

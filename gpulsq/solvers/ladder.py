@@ -25,6 +25,8 @@ def factorize(system: System) -> list[Part]:
 def first_pass(system: System, use_gram: bool) -> tuple[System, Array | None]:
     """The finite members, in range and with their norms; and their Gram matrices, if wanted."""
     xp = system.backend.xp
+    if use_gram and survey.may_have_gaps(system) and system.gram_kernels():
+        system = replace(system, masked=True)  # the kernel's sums would not show that it is needed
 
     def sums(system: System) -> tuple[System, Array | None, Array]:
         if not use_gram:

@@ -53,7 +53,7 @@ def refine(
             continue
         if low is None or steps is None:
             low, steps = xp.zeros_like(x), xp.zeros(need.shape, int)
-        bits, part = thresholds.EXTRA_BITS[level], factorization.select(members)
+        bits, part = some.bits_given(thresholds.EXTRA_BITS[level]), factorization.select(members)
         before = Doubled(x[columns], low[columns] if bits else xp.zeros_like(x[columns]))
         gradient, squares_before = some.gradient(before, bits)
         coordinates = part.coordinates(backend, gradient)
@@ -65,7 +65,9 @@ def refine(
         )
         steps[at] += chosen
         # In full precision, a step no smaller than the last is rounding noise, or divergence.
-        stalled = (new_progress >= progress[at]) & (level == RSS_ONLY - 1) & (steps[at] > 2)
+        stalled = (
+            (new_progress >= progress[at]) & (bits == thresholds.EXTRA_BITS[-1]) & (steps[at] > 2)
+        )
         taken = chosen & ~stalled & xp.isfinite(new_error)
         spent = ~taken | (steps[at] >= thresholds.REFINEMENT_STEP_LIMIT)
         need[at] = xp.where(chosen, xp.where(spent, DONE, new_need), need[at])
@@ -124,7 +126,9 @@ class _Judge:
             error = thresholds.step_error(gain, stride, residual)
             right = ~(error > goal)  # true of NaN
             residual = xp.sqrt(xp.maximum(rss, 0.0) + rss_error)
+            goal = goal if right.all() else self._for_each_entry(goal, x, size)
         else:
+            goal = self._for_each_entry(goal, x, size)
             error = thresholds.step_error(gain, fitted, 0.0)
             noise = self._noise(size, residual) * 2.0**-bits
             at_best = bits == thresholds.EXTRA_BITS[-1]
@@ -138,6 +142,14 @@ class _Judge:
         if bits is not None or not right.all():
             need = xp.where(right, need, self._level(size, residual, goal, error))
         return rss, error, progress, need
+
+    def _for_each_entry(self, goal: Array, x: Array, size: Array) -> Array:
+        """Refining few targets is cheap, so there the goal holds for small entries of x too."""
+        system, xp = self.system, self.system.backend.xp
+        if system.source.shape[3] > FEW_TARGETS or system.problem.options.precise:
+            return goal
+        share = xp.abs(x * system.norms[:, :, None]).min(axis=1) / size
+        return goal * xp.fmax(share, thresholds.SMALLEST_ENTRY_SHARE)
 
     def _noise(self, size: Array, residual: Array) -> Array:
         """The error in x from the rounding in one plain pass."""

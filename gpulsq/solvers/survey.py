@@ -19,11 +19,15 @@ def in_range(squares: Array) -> Array:
     return (squares >= thresholds.SMALLEST_SQUARE) & (squares <= thresholds.LARGEST_SQUARE)
 
 
+def may_have_gaps(system: System) -> bool:
+    return system.problem.options.missing == "drop" or "weights" in system.problem.inputs
+
+
 def needs_mask(system: System, squares: Array) -> bool:
     """Whether non-finite sums may come from rows that do not exist, and were read as they are."""
-    problem = system.problem
-    gaps = problem.options.missing == "drop" or "weights" in problem.inputs
-    return gaps and not system.masked and not system.backend.xp.isfinite(squares).all()
+    if system.masked or not may_have_gaps(system):
+        return False
+    return not system.backend.xp.isfinite(squares).all()
 
 
 def column_scales(system: System, squares: Array) -> tuple[Array | None, Array]:
@@ -62,12 +66,12 @@ def _scales(system: System, squares: Array, part: int) -> tuple[Array | None, Ar
     any_extreme, all_finite = backend.to_host(xp.stack([extreme.any(), finite.all()]))
     if not all_finite and system.problem.options.missing != "propagate":
         member = backend.nonzero(~finite.all(axis=1))[:1]
-        _refuse(replace(system.select(member), a_scale=None, b_scale=None))
+        refuse(replace(system.select(member), a_scale=None, b_scale=None))
     scales = 1 / power_of_two(xp.where(extreme, largest, 0.0), xp) if any_extreme else None
     return scales, finite
 
 
-def _refuse(system: System) -> NoReturn:
+def refuse(system: System) -> NoReturn:
     """Raise for the first non-finite entry of the system's one member."""
     xp, to_host = system.backend.xp, system.backend.to_host
 

@@ -7,15 +7,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from gpulsq.backend.protocol import Array, Backend
+from gpulsq import thresholds
+from gpulsq.backend.protocol import Array, Backend, Kernels, Tile
 from gpulsq.doubled import Doubled
 from gpulsq.operand import Index, cut, length, within
-from gpulsq.problem import Problem, Source, Tile, without_absent_rows
+from gpulsq.problem import Problem, Source, without_absent_rows
 from gpulsq.solvers.extended import Sliced, power_of_two
 
 # A tile has at least this many rows where memory allows, so that matmul outweighs adding its result.
 LEAST_TILE_ROWS = 512
 TILE_STRETCH = 16  # how far a tile may exceed the back end's size to get them
+KERNEL_TILE_ROWS = 1 << 15
+KERNEL_GRAM_WIDTH = 64  # d + k; past it the BLAS forms the Gram matrix as fast as the kernel
 
 
 class Moments(NamedTuple):
@@ -83,14 +86,27 @@ class System:
     def row_runs(self, least_rows: int = LEAST_TILE_ROWS) -> list[slice]:
         _, rows, columns, targets = self.shape
         fitting = self.backend.tile_elements / max(1, columns + targets)
-        least = max(min(least_rows, TILE_STRETCH * fitting), least_rows - LEAST_TILE_ROWS)
-        return cut(rows, int(max(fitting, least)))
+        return cut(rows, int(max(fitting, min(least_rows, TILE_STRETCH * fitting))))
 
-    def tile(self, rows: slice) -> Tile:
-        tile = self.source.read(self.members, rows, self.targets)
-        if self.masked:
-            drop = self.problem.options.missing == "drop"
+    def factor_runs(self) -> list[slice]:
+        """Tiles that are tall enough to repay handling a d x d result for each."""
+        return cut(self.shape[1], max(length(self.row_runs()[-1]), 4 * self.shape[2]))
+
+    def _kernel_runs(self) -> list[slice]:
+        """Long tiles, since a kernel blocks for the cache itself; whole vectors of rows each."""
+        rows = self.shape[1]
+        step = length(self.row_runs(KERNEL_TILE_ROWS)[-1]) + 7 & -8
+        return [slice(first, min(first + step, rows)) for first in range(0, rows, step)]
+
+    def tile(self, rows: slice, for_kernel: bool = False) -> Tile:
+        """The rows in this system's units. A kernel zeroes those that do not exist by itself."""
+        drop, targets = self.problem.options.missing == "drop", length(self.targets)
+        # A gap in a member's one target takes the row out of A too.
+        gaps_count = self.masked and drop and not targets and self.source.shape[3] == 1
+        tile = self.source.read(self.members, rows, slice(0, 1) if gaps_count else self.targets)
+        if self.masked and (gaps_count or not for_kernel):
             tile = without_absent_rows(tile, drop, self.backend.xp)
+            tile = tile._replace(b=tile.b[:, :, :targets])
         a, b, weights = tile
         a = a if self.a_scale is None else a * self.a_scale[:, None, :]
         b = b if self.b_scale is None else b * self.b_scale[:, None, :]
@@ -109,27 +125,39 @@ class System:
         shape = (length(self.members), *block.shape[1:])
         return block if block.shape == shape else self.backend.xp.broadcast_to(block, shape)
 
-    def total(self, work: Callable[[slice], tuple[Any, ...]], least_rows: int = 0) -> Any:
+    def total(self, work: Callable[[slice], tuple[Any, ...]], runs: Any = None) -> Any:
         """The sum over tiles of each of the things that `work` returns."""
-        return self.backend.fold(work, self.row_runs(LEAST_TILE_ROWS + least_rows), _add)
+        return self.backend.fold(work, runs or self.row_runs(), _add)
+
+    def gram_kernels(self) -> Kernels | None:
+        """The kernels, where they beat the BLAS: on one long, narrow problem."""
+        members, _, columns, targets = self.shape
+        suits = members == self.source.shape[0] == 1 and columns + targets <= KERNEL_GRAM_WIDTH
+        return self.backend.kernels(self.problem.work) if suits else None
 
     def gram(self) -> tuple[Array, Moments]:
         """A'WA with the penalty, and the moments, in one pass."""
-        backend = self.backend
+        backend, xp, columns = self.backend, self.backend.xp, self.shape[2]
 
         def work(rows: slice) -> tuple[Array, ...]:
             a, b = self.weighted(rows)
             return backend.gram(a), backend.inner(a, b), backend.squares(b)
 
-        gram, cross, squares = self.total(work, self.factor_rows)
-        if self.penalty is not None:
-            gram = gram + self.penalty[:, :, None] * backend.xp.eye(self.shape[2])
-        return gram, self._moments(cross, squares)
+        def compiled(rows: slice) -> tuple[Array]:
+            assert kernels is not None
+            tile = self.tile(rows, for_kernel=True)
+            return (kernels.sums(tile, self.problem.limits(tile)),)
 
-    @property
-    def factor_rows(self) -> int:
-        """Rows that a tile needs, beyond the least, to repay handling a d x d result."""
-        return 4 * self.shape[2]
+        if kernels := self.gram_kernels():
+            (sums,) = self.total(compiled, self._kernel_runs())
+            upper = sums[:, :columns, :columns]
+            gram = xp.triu(upper) + xp.triu(upper, 1).swapaxes(1, 2)
+            cross, squares = sums[:, :columns, columns:], sums[:, columns, columns:]
+        else:
+            gram, cross, squares = self.total(work, self.factor_runs())
+        if self.penalty is not None:
+            gram = gram + self.penalty[:, :, None] * xp.eye(columns)
+        return gram, self._moments(cross, squares)
 
     def find_moments(self) -> Moments:
         def work(rows: slice) -> tuple[Array, ...]:
@@ -155,7 +183,7 @@ class System:
 
         upper = self.backend.fold(
             lambda rows: qr_upper(design.weighted(rows)[0]),
-            design.row_runs(LEAST_TILE_ROWS + self.factor_rows),
+            design.factor_runs(),
             merge,
         )
         if self.penalty is not None:
@@ -163,12 +191,25 @@ class System:
         return upper
 
     def residual_squares(self, x: Array) -> Array:
+        if self.bits_given(0):
+            return self.gradient(Doubled(x, self.backend.xp.zeros_like(x)), self.bits_given(0))[1]
         return self.total(lambda rows: (self.backend.squares(self._residual(rows, x)[1]),))[0]
 
     def _residual(self, rows: slice, x: Array) -> tuple[Array, Array]:
         a, b = self.weighted(rows)
         residual = (a @ x).astype(self.backend.xp.result_type(x.dtype, b.dtype), copy=False)
         return a, self.backend.xp.subtract(b, residual, out=residual)
+
+    def _gradient_kernels(self) -> Kernels | None:
+        # Against many targets of a wide design, sliced matmuls are the faster.
+        _, _, columns, targets = self.source.shape
+        suits = min(columns, 4 * targets) <= KERNEL_GRAM_WIDTH // 2
+        return self.backend.kernels(self.problem.work) if suits else None
+
+    def bits_given(self, extra_bits: int) -> int:
+        """The precision to run a pass in. A kernel gives all of it, at the cost of a masked pass."""
+        wanted = extra_bits or (self.masked and self.gram_kernels())
+        return thresholds.EXTRA_BITS[-1] if wanted and self._gradient_kernels() else extra_bits
 
     def gradient(self, x: Doubled, extra_bits: int) -> tuple[Array, Array]:
         """Half the downhill gradient at x, and the rss there, to `extra_bits` beyond double."""
@@ -177,10 +218,18 @@ class System:
             a, residual = self._residual(rows, x.high)
             return self.backend.inner(a, residual), self.backend.squares(residual)
 
-        if extra_bits:
-            gradient, rss = self.total(self._extended_gradient(x, extra_bits))
-        else:
+        def compiled(rows: slice) -> tuple[Any, ...]:
+            assert kernels is not None
+            tile = self.tile(rows, for_kernel=True)
+            return kernels.gradient(tile, x, self.problem.limits(tile))
+
+        if not extra_bits:
             gradient, rss = self.total(plain)
+        elif kernels := self._gradient_kernels():
+            gradient, rss = self.total(compiled, self._kernel_runs())
+        else:
+            # Slicing makes many temporaries, so these tiles stay small.
+            gradient, rss = self.total(self._extended_gradient(x, extra_bits), self.row_runs(32))
         if self.penalty is not None:
             gradient = gradient - (x if extra_bits else x.high) * self.penalty[:, :, None]
         if self.offset is not None:

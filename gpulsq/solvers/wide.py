@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 from gpulsq import thresholds
-from gpulsq.backend.protocol import Array
+from gpulsq.backend.protocol import Array, Tile
 from gpulsq.doubled import Doubled
 from gpulsq.operand import Index, length, positions
-from gpulsq.problem import Arrays, Source, Tile
+from gpulsq.problem import Arrays, Source
 from gpulsq.solvers import ladder, survey
 from gpulsq.solvers.extended import Sliced, power_of_two
 from gpulsq.solvers.factorization import Part, Transposed
@@ -24,8 +24,7 @@ def factorize(system: System) -> tuple[list[Part], Array]:
     backend, xp, problem = system.backend, system.backend.xp, system.problem
     count, rows, _, _ = system.shape
     system = replace(system, masked=True)
-    # One target, so that a row with a gap in b is masked too.
-    a, _, weights = system.with_targets(slice(0, min(1, system.shape[3]))).tile(slice(0, rows))
+    a, _, weights = system.without_targets().tile(slice(0, rows))
     a = xp.broadcast_to(a, (count, *a.shape[1:]))
     squares = backend.squares(a)
     row_squares = backend.squares(a.swapaxes(1, 2))
@@ -82,6 +81,9 @@ def solve(system: System, part: Part) -> tuple[Array, Array]:
         offset=b,
         moments=Moments(b, xp.zeros((count, targets))),
     )
+    if system.problem.options.ridge:
+        # y is then huge wherever A' is nearly singular, and x does not grow with it.
+        spread = spread * 10 * xp.sqrt(part.factorization.gain)
     tolerance = system.problem.tolerance / spread[:, None]
     y, low, _, _ = refine(flipped, part.factorization, tolerance / 2)
 

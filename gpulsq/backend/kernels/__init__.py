@@ -1,0 +1,1 @@
+"""Compiled kernels. Importing a driver here imports Numba, so only large jobs do."""

@@ -1,0 +1,96 @@
+"""Sorting rows into groups by labels of any type."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpulsq.backend.devices import as_array, backend_of
+from gpulsq.backend.protocol import Array, Backend
+from gpulsq.errors import InputError, InputTypeError, ShapeError
+from gpulsq.operand import cut
+
+
+class Grouping(NamedTuple):
+    """Group g has the label keys[g] and, in their first order, the rows order[edges[g]:edges[g+1]]."""
+
+    keys: Array  # where the labels were
+    order: Array
+    edges: Array
+
+
+def group_rows(labels: Any, rows: int, backend: Backend, name: str) -> Grouping:
+    """`order` and `edges` are on `backend`; `name` is the argument's, for error messages."""
+    labels = _label_array(labels, name)
+    if labels.shape != (rows,):
+        raise ShapeError(
+            f"{name} has shape {labels.shape}, but needs one label for each of {rows} rows."
+        )
+    home = backend_of(labels)
+    xp, runs = home.xp, cut(rows, 4 * home.tile_elements)
+    if not rows:
+        return Grouping(labels, backend.xp.zeros(0, int), backend.xp.zeros(1, int))
+
+    # Sorting the code and the row number as one integer is many times faster than an argsort.
+    row_bits = rows.bit_length()
+    encode = _encoder(labels, xp, 62 - row_bits, name)
+    packed = xp.empty(rows, xp.int64)
+    for run in runs:
+        packed[run] = (encode(labels[run]) << row_bits) | xp.arange(run.start, run.stop)
+    packed.sort()
+    edges = [xp.zeros(1, xp.int64)]
+    for run in runs:
+        codes = packed[run.start : run.stop + 1] >> row_bits
+        edges.append(home.nonzero(codes[1:] != codes[:-1]) + (run.start + 1))
+    starts = xp.concatenate(edges)
+    packed &= (1 << row_bits) - 1
+    found = [packed, xp.concatenate([starts, xp.full(1, rows)])]
+    if home.xp is not backend.xp:
+        found = [backend.xp.asarray(home.to_host(part)) for part in found]
+    return Grouping(labels[packed[starts]], *found)
+
+
+def _label_array(labels: Any, name: str) -> Array:
+    if isinstance(labels, list | tuple):
+        # NumPy would turn 1 and "1" into one label, and tuples into an axis.
+        kinds = {type(label) for label in labels}
+        if len(kinds) > 1 or kinds == {tuple}:
+            return np.fromiter(labels, object, len(labels))
+    labels = as_array(labels)
+    if isinstance(labels, np.ma.MaskedArray):
+        if np.ma.is_masked(labels):
+            raise _missing_label(name, int(np.ma.getmaskarray(labels).argmax()))
+        return labels.data
+    return labels
+
+
+def _missing_label(name: str, row: int) -> InputError:
+    return InputError(
+        f"{name}[{row}] is missing (NaN or None). Give that row a label, or remove it."
+    )
+
+
+def _encoder(labels: Array, xp: Any, code_bits: int, name: str) -> Any:
+    """A function from labels to integers below 2^code_bits that are in the same order."""
+    if labels.dtype.kind in "iu":
+        least = labels.min()
+        if int(labels.max()) - int(least) < 1 << code_bits:
+            return lambda some: some.astype(xp.int64) - least.astype(xp.int64)
+    if labels.dtype.kind in "biufcmM":
+        if (labels != labels).any():
+            raise _missing_label(name, int((labels != labels).argmax()))
+        keys = xp.unique(labels)
+        return lambda some: xp.searchsorted(keys, some)
+
+    try:
+        distinct: set[Any] = set()
+        for run in cut(len(labels), 1 << 18):
+            distinct.update(labels[run].tolist())
+        for key in distinct:
+            if key is None or (key == key) not in (True, np.True_):
+                raise _missing_label(name, next(i for i, v in enumerate(labels) if v is key))
+        codes = {key: code for code, key in enumerate(sorted(distinct))}
+    except TypeError as error:
+        raise InputTypeError(
+            f"The labels in {name} cannot be sorted ({error}). Make them all of one type, with none missing."
+        ) from None
+    return lambda some: np.fromiter(map(codes.__getitem__, some.tolist()), np.int64, len(some))

@@ -1,0 +1,215 @@
+"""One problem for each window of rows, at a cost per row that does not depend on the window.
+
+The rows are cut into chunks. A window is then the end of one chunk, some whole chunks, and the
+start of another, so its sums never subtract a row that has left, and nothing drifts.
+"""
+
+import copy
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+from gpulsq import thresholds
+from gpulsq.backend.protocol import Array, Tile
+from gpulsq.batch import segments
+from gpulsq.batch.window_sums import ArrayKernels, sliding_sums
+from gpulsq.doubled import Doubled
+from gpulsq.errors import InputError, InputTypeError
+from gpulsq.operand import Index, cut, length, positions
+from gpulsq.problem import Arrays, Problem, working_type
+from gpulsq.result import Method, Solution
+from gpulsq.solvers import auto, survey
+from gpulsq.solvers.auto import Answer
+from gpulsq.solvers.system import System
+
+# A chunk keeps the sums of each of its rows: at most this many rows, and about this many numbers.
+CHUNK_ROWS, CHUNK_ELEMENTS = 256, 1 << 16
+TARGETS_AT_ONCE = 32
+# Past this many columns those sums outgrow the workspace, and each window is solved from its rows.
+MOST_COLUMNS = 96
+
+
+def solve(problem: Problem, window: int | None, min_rows: int | None) -> Solution:
+    backend, xp, rows = problem.backend, problem.backend.xp, problem.rows
+    span, min_rows = _checked(window, min_rows, problem)
+    with backend.session(problem.order):
+        segments.prepare(problem, "solve_rolling")
+        owners, _, columns, targets = problem.source.shape
+        answer = Answer(problem, owners * rows, targets)
+        if not owners * rows:
+            return segments.solution(problem, answer, rows)
+        present, extreme = _survey(problem)
+        wanted = _count_in_windows(present, span, xp) >= min_rows
+        by_rows = wanted
+        if 0 < columns <= MOST_COLUMNS and targets:
+            for run in cut(targets, TARGETS_AT_ONCE):
+                _Chunks(problem, span, run, wanted, answer).solve()
+            by_rows = None
+            if extreme is not None:
+                # Their sums may have overflowed or underflowed.
+                sound = (answer.rank == columns) & survey.in_range(answer.rss).all(axis=1)
+                by_rows = wanted & (_count_in_windows(extreme, span, xp) > 0) & ~sound
+        answer.forget(backend.nonzero(~wanted))
+        if by_rows is not None and len(members := backend.nonzero(by_rows)):
+            stops = xp.arange(1, rows + 1)
+            starts = xp.maximum(stops - span, 0)
+            segments.Segments(problem, None, starts, stops, _name).solve(members, answer)
+        return segments.solution(problem, answer, rows)
+
+
+def _name(row: int) -> str:
+    return f"the window that ends at row {row}"
+
+
+def _checked(window: Any, min_rows: Any, problem: Problem) -> tuple[int, int]:
+    for name, value in (("window", window), ("min_rows", min_rows)):
+        if value is not None and (not isinstance(value, Integral) or isinstance(value, bool)):
+            raise InputTypeError(f"{name}={value!r} must be a whole number of rows, or None.")
+        if value is not None and value < 1:
+            raise InputError(f"{name}={value} must be at least 1.")
+    if window is None:
+        return problem.rows, max(1, problem.columns) if min_rows is None else int(min_rows)
+    if min_rows is not None and min_rows > window:
+        raise InputError(
+            f"min_rows={min_rows} is more than window={window}, so no window has them."
+        )
+    return min(int(window), problem.rows), int(window if min_rows is None else min_rows)
+
+
+def _survey(problem: Problem) -> tuple[Array, Array | None]:
+    """(members, n): the rows that exist; and, if any do, those that hold a huge or tiny number."""
+    backend, xp = problem.backend, problem.backend.xp
+    whole = System.whole(problem, problem.source, masked=True)
+    present, extreme = (xp.full(whole.shape[:2], start) for start in (True, False))
+
+    def look(block: tuple[Index, slice]) -> None:
+        members, rows = block
+        tile = whole.select(members).tile(rows)
+        if tile.weights is not None:
+            present[members, rows] = tile.weights[:, :, 0] != 0
+        for values in (part for part in tile if part is not None):
+            size, least = xp.abs(values), thresholds.SMALLEST_ENTRY
+            ordinary = (size <= 1 / least) & ((size >= least) | (size == 0))
+            if ordinary.all():
+                continue
+            finite = xp.isfinite(values)
+            if problem.options.missing != "propagate" and not finite.all():
+                member = backend.nonzero(~finite.all(axis=(1, 2)))[:1]
+                survey.refuse(whole.select(members).select(member))
+            extreme[members, rows] |= (finite & ~ordinary).any(axis=2)
+
+    backend.each(look, [(m, rows) for m in auto.pieces(whole) for rows in whole.row_runs()])
+    return present, (extreme if extreme.any() else None)
+
+
+def _count_in_windows(flags: Array, span: int, xp: Any) -> Array:
+    counts = xp.cumsum(flags, axis=1, dtype=xp.int32 if flags.shape[1] < 2**31 else xp.int64)
+    counts[:, span:] = counts[:, span:] - counts[:, :-span]
+    return counts.reshape(-1)
+
+
+class _Chunks:
+    """The windows of some targets. Chunk c of member m is number m * count + c."""
+
+    def __init__(
+        self, problem: Problem, span: int, targets: slice, wanted: Array, answer: Answer
+    ) -> None:
+        self.problem, self.span, self.targets = problem, span, targets
+        self.wanted, self.answer = wanted, answer
+        self.owners, rows, columns, _ = problem.source.shape
+        self.sums_shape = (columns + 1, columns + length(targets))
+        size = self.sums_shape[0] * self.sums_shape[1]
+        most = min(max(CHUNK_ELEMENTS // size, columns // 2, 1), CHUNK_ROWS)
+        self.length = span // -(-span // most)
+        self.count = -(-rows // self.length)
+        self.whole = span // self.length - 1  # chunks that lie wholly inside each window
+        self.leaving = span - 1 - self.whole * self.length
+        if span == rows:  # no row ever leaves
+            self.whole, self.leaving = self.count, 0
+        kernels = problem.backend.kernels(problem.work * (columns + 1) * 2)
+        self.kernels = kernels or ArrayKernels(problem)
+        budget = problem.backend.tile_elements * (16 if kernels else 1)
+        chunks_at_once = max(budget // (size * self.length), 8 if kernels else 1)
+        self.runs = cut(self.owners * self.count, chunks_at_once)
+
+    def _read(self, run: slice, offsets: Array) -> tuple[Tile, Array]:
+        """The rows at `offsets` from the start of each chunk, and their numbers."""
+        xp, rows = self.problem.backend.xp, self.problem.rows
+        chunks = positions(run, xp)
+        owners, at = chunks // self.count, (chunks % self.count * self.length)[:, None] + offsets
+        inside = xp.clip(at, 0, rows - 1)
+        return segments.read_rows(self.problem, owners, inside, at == inside, self.targets), at
+
+    def _middles(self) -> Doubled | None:
+        """For each chunk, the sums of the whole chunks that all its windows hold."""
+        if not self.whole:
+            return None
+        problem, xp = self.problem, self.problem.backend.xp
+        shape = (self.owners * self.count, *self.sums_shape)
+        totals = Doubled(*(xp.empty(shape, working_type(problem.dtype)) for _ in range(2)))
+
+        def fill(run: slice) -> None:
+            tile, _ = self._read(run, xp.arange(-self.length, 0))
+            totals[run] = self.kernels.doubled_sums(tile, problem.limits(tile))
+
+        problem.backend.each(fill, self.runs)
+        by_member = totals.apply(lambda part: part.reshape(self.owners, self.count, *shape[1:]))
+
+        def slide(row: int) -> None:
+            by_member[:, :, row] = sliding_sums(by_member[:, :, row], self.whole, xp)
+
+        problem.backend.each(slide, range(shape[1]))
+        return totals
+
+    def solve(self) -> None:
+        problem, xp, middles = self.problem, self.problem.backend.xp, self._middles()
+        offsets = xp.concatenate([xp.arange(self.leaving) + 1 - self.span, xp.arange(self.length)])
+
+        def solve_run(run: slice) -> None:
+            tile, at = self._read(run, offsets)
+            zeros = xp.zeros((length(run), *self.sums_shape))
+            own = Doubled(zeros, zeros) if middles is None else middles[run]
+            solved, upper = self.kernels.solve_windows(tile, own, self.length, problem.limits(tile))
+            first, last = (self._first_member(chunk) for chunk in (run.start, run.stop))
+            real: Index = slice(0, last - first)
+            if self.owners > 1:  # each member's last chunk may run past its rows
+                real = problem.backend.nonzero(at[:, self.leaving :].reshape(-1) < problem.rows)
+            self._record(slice(first, last), *(part[real] for part in (*solved, upper)))
+
+        problem.backend.each(solve_run, self.runs)
+
+    def _first_member(self, chunk: int) -> int:
+        owner, own_chunk = divmod(chunk, self.count)
+        return owner * self.problem.rows + own_chunk * self.length
+
+    def _record(self, members: slice, x: Array, rss: Array, cond: Array, upper: Array) -> None:
+        """Keep the windows of full rank. The others' triangles go to the common solver."""
+        problem, answer, xp = self.problem, self.answer, self.problem.backend.xp
+        columns = problem.columns
+        answer.record_full_rank(members, x, rss, cond, self.targets)
+        if problem.options.method in ("qr", "svd"):
+            # A triangle from doubled sums is as accurate as either would give.
+            answer.method[members] = int(Method[problem.options.method.upper()])
+        doubtful = problem.backend.nonzero(xp.isnan(cond) & self.wanted[members])
+        if not len(doubtful):
+            return
+        upper, at = upper[doubtful], doubtful + members.start
+        reduced = copy.copy(problem)
+        reduced.options = replace(problem.options, ridge=0.0, missing="propagate")
+        reduced.work = 0
+        source = _Triangles.of(problem.backend, upper[:, :, :columns], upper[:, :, columns:])
+        source.rows = at % problem.rows
+        found = Answer(reduced, len(doubtful), length(self.targets))
+        auto.solve(System.whole(reduced, source), found)
+        # Rounding the triangle cost digits that the doubled solution has.
+        full = (found.rank == columns)[:, None, None]
+        answer.x[at, :, self.targets] = xp.where(full, x[doubtful], found.x)
+        answer.rss[at, self.targets] = rss[doubtful] + found.rss
+        answer.rank[at], answer.cond[at], answer.method[at] = found.rank, found.cond, found.method
+
+
+class _Triangles(Arrays):
+    rows: Array  # where each member's window ends
+
+    def describe(self, member: int, problem: Problem) -> str:
+        return _name(int(self.rows[member]))
