@@ -11,8 +11,8 @@ from gpulsq.operand import Index
 from gpulsq.problem import Options, Problem, numeric_array, working_type
 from gpulsq.result import Method, Solution
 from gpulsq.solvers import auto
-from gpulsq.solvers.auto import Answer
-from gpulsq.solvers.factorization import Part, reorthogonalized
+from gpulsq.solvers.answer import Answer
+from gpulsq.solvers.factorization import Part, accurate
 from gpulsq.solvers.system import System
 
 # An A up to this size is copied, so that the caller may reuse theirs. A larger one is watched.
@@ -49,7 +49,7 @@ class Factor:
         self.rank, self.cond, self.method = summary.rank, summary.cond, summary.method
 
     def solve(self, b: Any) -> Solution:
-        """What `gpulsq.solve(A, b)` gives with this factor's options. b is (..., n) or (..., n, k)."""
+        """What `gpulsq.solve(A, b)` gives with these options, for b (..., n) or (..., n, k)."""
         own, weights = self._problem, self._weights
         b = numeric_array(b, "b")
         if weights is not None and weights.ndim >= self._a.ndim:
@@ -166,16 +166,7 @@ def pseudoinverse(problem: Problem) -> Array:
     def invert(run: Index) -> None:
         for system, factorization, transposed in auto.factorize(whole.select(run)):
             tall = system if transposed is None else transposed.system
-            if (
-                factorization.squared
-                and factorization.gain.max() > thresholds.GRAM_ALONE_GAIN_LIMIT
-            ):
-                rough = (factorization.gain > thresholds.GRAM_ALONE_GAIN_LIMIT)[:, None, None]
-                better = xp.where(
-                    rough, reorthogonalized(tall, factorization), factorization.inverse
-                )
-                factorization = replace(factorization, inverse=better)
-            right = factorization.matrix()
+            right = accurate(tall, factorization).matrix()
             left = right if tall.a_scale is None else right * tall.a_scale[:, :, None]
             left = left.conj().swapaxes(1, 2)
 

@@ -111,9 +111,11 @@ class Source(ABC):
 class Arrays(Source):
     """A source whose rows lie in arrays."""
 
-    def __init__(self, a: Operand, b: Operand, weights: Operand | None) -> None:
-        self.a, self.b, self.weights = a, b, weights
-        self.shape = (*a.shape, b.shape[2])
+    def __init__(
+        self, a: Operand, b: Operand, weights: Operand | None, intercept: bool = False
+    ) -> None:
+        self.a, self.b, self.weights, self.intercept = a, b, weights, intercept
+        self.shape = (*a.shape[:2], a.shape[2] + intercept, b.shape[2])
         self.shares_design = a.shared
 
     @classmethod
@@ -124,7 +126,10 @@ class Arrays(Source):
 
     def read(self, members: Index, rows: Any, targets: Index) -> Tile:
         weights = None if self.weights is None else self.weights.read(members, rows)
-        return Tile(self.a.read(members, rows), self.b.read(members, rows, targets), weights)
+        a, xp = self.a.read(members, rows), self.a.backend.xp
+        if self.intercept:
+            a = xp.concatenate([xp.ones((*a.shape[:2], 1)), a], axis=2)
+        return Tile(a, self.b.read(members, rows, targets), weights)
 
 
 def without_absent_rows(tile: Tile, drop: bool, xp: Any) -> Tile:
@@ -151,6 +156,9 @@ class Problem:
 
     Each axis of the batch, and b's last axis, runs over members if A or the rows that count
     differ along it, and otherwise over targets. So a shared A is factored once.
+
+    With `intercept`, A is read with a first column of ones that no ridge penalises. With
+    `inference`, the answer also holds what covariances need.
     """
 
     def __init__(
@@ -161,8 +169,10 @@ class Problem:
         options: Options,
         device: str | None,
         placed_as: "Problem | None" = None,
+        intercept: bool = False,
+        inference: bool = False,
     ) -> None:
-        self.options = options
+        self.options, self.intercept, self.inference = options, intercept, inference
         named = {"A": a, "b": b, "weights": weights}
         self.inputs = {
             name: numeric_array(value, name)
@@ -174,7 +184,7 @@ class Problem:
             raise ShapeError(
                 f"A has shape {a.shape}, but must be (..., n, d). For one column, pass A[:, None]."
             )
-        self.rows, self.columns = a.shape[-2:]
+        self.rows, self.columns = a.shape[-2], a.shape[-1] + intercept
         aligned = self._align()
         self._choose_precision()
         members = math.prod(aligned["A"].shape[:-3])
@@ -205,12 +215,14 @@ class Problem:
         options = self.options
         return Limits(
             ridge=options.ridge,
+            unpenalized=int(self.intercept),
             drop=options.missing == "drop",
             weighted=tile.weights is not None,
             tolerance=self.tolerance,
             rss_tolerance=self.rss_tolerance,
             cutoff=self.cutoff,
             rcond=options.rcond or 0.0,
+            whiten=self.inference,
         )
 
     def _align(self) -> dict[str, Array]:
@@ -236,8 +248,8 @@ class Problem:
                 raise ValueError
         except ValueError:
             raise ShapeError(
-                f"The shapes do not broadcast: {self.describe_shapes()}. A is (..., n, d); b is (..., n) "
-                "or (..., n, k); weights are (..., n), or (..., n, k) like b."
+                f"The shapes do not broadcast: {self.describe_shapes()}. A is (..., n, d); b is "
+                "(..., n) or (..., n, k); weights are (..., n), or (..., n, k) like b."
             ) from None
         for name, view in views.items():
             view = view[(None,) * (len(self.axes) + 2 - view.ndim)]
@@ -252,8 +264,8 @@ class Problem:
         if array.ndim == 0 or array.shape[axis] != self.rows:
             form = "(..., n)" if vectors else "(..., n, k)"
             raise ShapeError(
-                f"Incompatible dimensions: {self.describe_shapes()}. A has n = {self.rows} rows, and with "
-                f"{array.ndim} axes {name} is read as {form}."
+                f"Incompatible dimensions: {self.describe_shapes()}. A has n = {self.rows} rows, "
+                f"and with {array.ndim} axes {name} is read as {form}."
             )
         return (array[..., None, :] if vectors else array.swapaxes(-1, -2))[..., None]
 
@@ -315,7 +327,7 @@ class Problem:
             name: Operand(view.transpose(order), members, self.backend, working_type(view.dtype))
             for name, view in placed.items()
         }
-        self.source = Arrays(operands["A"], operands["b"], operands.get("weights"))
+        self.source = Arrays(operands["A"], operands["b"], operands.get("weights"), self.intercept)
 
     def shaped(self, values: Array, dtype: Any, per_problem: bool = False) -> Array:
         """(members, targets, ...) results in the user's shape, (*batch, ..., k), and place.
@@ -363,7 +375,7 @@ class Problem:
         array = self.inputs[name]
         *batch, target = self.place_of(member, column if name == "b" else 0)
         if name == "A":
-            index = [*batch, row, column]
+            index = [*batch, row, column - self.intercept]
         elif self.vectors or (name == "weights" and self._placed[name].shape[-3] == 1):
             index = [*batch, row] + [0] * (not self.vectors and array.ndim == len(batch) + 2)
         else:

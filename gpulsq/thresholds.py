@@ -37,6 +37,8 @@ POWER_STEPS = 3
 KAPPA_MARGIN = 4.0
 # Up to this gain, what is computed from the Gram matrix alone is good to about 1e-13.
 GRAM_ALONE_GAIN_LIMIT = 1e3
+# Up to this gain, A P in double precision is good to about 1e-12.
+PLAIN_PRODUCT_GAIN_LIMIT = 1e8
 # No coefficient of a dependence that is above this share of the whole is taken for noise.
 DEPENDENCE_NOISE_LIMIT = 1e-3
 

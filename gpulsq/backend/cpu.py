@@ -38,7 +38,7 @@ class CpuBackend:
 
     def load(self, block: Array, dtype: np.dtype[Any]) -> Array:
         if isinstance(block, np.ma.MaskedArray):
-            return block.astype(dtype).filled(np.nan)
+            return np.ma.filled(block.astype(dtype), np.nan)
         if block.dtype == dtype and block.flags.aligned and _suits_blas(block):
             return block
         return block.astype(dtype)
@@ -72,7 +72,7 @@ class CpuBackend:
         if a.dtype.kind == "c":
             return self.squares(a.real) + self.squares(a.imag)
         if a.shape[2] == 1 or a.strides[1] == a.itemsize:
-            return np.vecdot(a, a, axis=1)
+            return np.vecdot(a.mT, a.mT)
         return np.einsum("mij,mij->mj", a, a)
 
     def inverse_cholesky(self, gram: Array) -> Array:

@@ -30,12 +30,14 @@ class Limits(NamedTuple):
     """The options, and what an answer must meet to be accepted."""
 
     ridge: float
+    unpenalized: int  # how many leading columns the ridge leaves alone
     drop: bool
     weighted: bool  # if not, a kernel never reads its weights
     tolerance: float
     rss_tolerance: float
     cutoff: float
     rcond: float  # 0 for none
+    whiten: bool  # whether `Solved.whitener` is wanted
 
 
 class Solved(NamedTuple):
@@ -44,6 +46,7 @@ class Solved(NamedTuple):
     x: Array  # (m, d, k)
     rss: Array  # (m, k)
     cond: Array  # (m,)
+    whitener: Array  # (m, d, d): R^-1, if it is wanted; otherwise (m, 0, d)
 
 
 class Kernels(Protocol):

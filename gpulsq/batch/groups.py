@@ -3,24 +3,27 @@
 from typing import Any
 
 from gpulsq.batch import segments
-from gpulsq.batch.labels import group_rows
+from gpulsq.batch.labels import Grouping, group_rows
 from gpulsq.problem import Problem
 from gpulsq.result import Solution
-from gpulsq.solvers.auto import Answer
+from gpulsq.solvers.answer import Answer
 
 
 def solve(problem: Problem, labels: Any) -> Solution:
-    backend = problem.backend
-    with backend.session(problem.order):
-        segments.prepare(problem, "solve_groups")
-        keys, order, edges = group_rows(labels, problem.rows, backend, "groups")
-        groups = segments.Segments(
-            problem, order, edges[:-1], edges[1:], lambda group: f"group {keys[group]}"
-        )
-        members, _, _, targets = groups.shape
-        answer = Answer(problem, members, targets)
-        if members:
-            groups.solve(backend.xp.arange(members), answer)
-        found = segments.solution(problem, answer, len(keys))
-    found.keys = keys
+    with problem.backend.session(problem.order):
+        grouping = group_rows(labels, problem.rows, problem.backend, "groups")
+        found = segments.solution(problem, find_answer(problem, grouping), len(grouping.keys))
+    found.keys = grouping.keys
     return found
+
+
+def find_answer(problem: Problem, grouping: Grouping) -> Answer:
+    """Its member m * groups + g is group g of the problem's member m."""
+    segments.prepare(problem, "solve_groups")
+    keys, order, edges = grouping
+    groups = segments.Segments(problem, order, edges[:-1], edges[1:], lambda g: f"group {keys[g]}")
+    members, _, _, targets = groups.shape
+    answer = Answer(problem, members, targets)
+    if members:
+        groups.solve(problem.backend.xp.arange(members), answer)
+    return answer

@@ -11,7 +11,7 @@ from gpulsq.operand import cut
 
 
 class Grouping(NamedTuple):
-    """Group g has the label keys[g] and, in their first order, the rows order[edges[g]:edges[g+1]]."""
+    """Group g has the label keys[g], and the ascending rows order[edges[g] : edges[g + 1]]."""
 
     keys: Array  # where the labels were
     order: Array
@@ -91,6 +91,7 @@ def _encoder(labels: Array, xp: Any, code_bits: int, name: str) -> Any:
         codes = {key: code for code, key in enumerate(sorted(distinct))}
     except TypeError as error:
         raise InputTypeError(
-            f"The labels in {name} cannot be sorted ({error}). Make them all of one type, with none missing."
+            f"The labels in {name} cannot be sorted ({error}). "
+            "Make them all of one type, with none missing."
         ) from None
     return lambda some: np.fromiter(map(codes.__getitem__, some.tolist()), np.int64, len(some))

@@ -12,7 +12,7 @@ from gpulsq.operand import Index, positions
 from gpulsq.problem import Problem, Source
 from gpulsq.result import Solution
 from gpulsq.solvers import auto
-from gpulsq.solvers.auto import Answer
+from gpulsq.solvers.answer import Answer
 from gpulsq.solvers.system import System
 
 # Segments are padded to one of this many sizes for each doubling of size.

@@ -5,13 +5,13 @@ from gpulsq.operand import Index, cut
 from gpulsq.problem import Problem
 from gpulsq.result import Solution
 from gpulsq.solvers import auto
-from gpulsq.solvers.auto import Answer
+from gpulsq.solvers.answer import Answer
 from gpulsq.solvers.system import System
 
 
 def solve(problem: Problem) -> Solution:
     with problem.backend.session(problem.order):
-        return solution(problem, _answer(problem))
+        return solution(problem, find_answer(problem))
 
 
 def solution(problem: Problem, answer: Answer) -> Solution:
@@ -26,7 +26,7 @@ def solution(problem: Problem, answer: Answer) -> Solution:
     )
 
 
-def _answer(problem: Problem) -> Answer:
+def find_answer(problem: Problem) -> Answer:
     backend = problem.backend
     whole = System.whole(problem, problem.source)
     members, _, _, targets = whole.shape

@@ -61,11 +61,12 @@ class ArrayKernels:
         if leaving:
             suffixes = sliding_sums(terms[:, :leaving][:, ::-1], 2 * leaving, xp)[:, ::-1]
             sums[:, :leaving] = sums[:, :leaving] + suffixes[:, :length]
-        return self._solve(sums.apply(lambda part: part.reshape(-1, *part.shape[2:])), limits.ridge)
+        return self._solve(sums.apply(lambda part: part.reshape(-1, *part.shape[2:])), limits)
 
-    def _solve(self, sums: Doubled, ridge: float) -> tuple[Solved, Array]:
+    def _solve(self, sums: Doubled, limits: Limits) -> tuple[Solved, Array]:
         xp, d = self.xp, self.problem.columns
         diagonal = xp.arange(d)
+        ridge = limits.ridge * (diagonal >= limits.unpenalized)
         sums[:, diagonal, diagonal] = sums[:, diagonal, diagonal] + ridge
         squares, roots = sums.high[:, diagonal, diagonal].real, []
         for i in range(d):
@@ -82,15 +83,16 @@ class ArrayKernels:
         for i in reversed(range(d)):
             x[:, i] = x[:, i] * roots[i] + 0.0
             x[:, :i] = x[:, :i] - sums[:, :i, i : i + 1] * x[:, i : i + 1]
-        if ridge:
-            rss = rss - _squares(x, xp) * ridge
+        if limits.ridge:
+            rss = rss - _total(x.apply(xp.conj) * x * ridge[:, None])
 
         source = Arrays.of(self.problem.backend, upper[:, :, :d], upper[:, :, d:])
         system = replace(System.whole(self.problem, source), norms=xp.sqrt(squares))
         factorization = qr.from_triangle(system, upper[:, :, :d], system.norms)
         certain = has_full_rank(system, factorization) & survey.in_range(squares).all(axis=1)
         cond = xp.where(certain, factorization.cond, xp.nan)
-        return Solved(x.high, xp.maximum(rss.high.real, 0.0), cond), upper
+        whitener = factorization.inverse[:, : d * limits.whiten]
+        return Solved(x.high, xp.maximum(rss.high.real, 0.0), cond, whitener), upper
 
 
 def _squares(values: Doubled, xp: Any) -> Doubled:

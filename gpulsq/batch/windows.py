@@ -10,7 +10,7 @@ from numbers import Integral
 from typing import Any
 
 from gpulsq import thresholds
-from gpulsq.backend.protocol import Array, Tile
+from gpulsq.backend.protocol import Array, Solved, Tile
 from gpulsq.batch import segments
 from gpulsq.batch.window_sums import ArrayKernels, sliding_sums
 from gpulsq.doubled import Doubled
@@ -19,7 +19,7 @@ from gpulsq.operand import Index, cut, length, positions
 from gpulsq.problem import Arrays, Problem, working_type
 from gpulsq.result import Method, Solution
 from gpulsq.solvers import auto, survey
-from gpulsq.solvers.auto import Answer
+from gpulsq.solvers.answer import Answer
 from gpulsq.solvers.system import System
 
 # A chunk keeps the sums of each of its rows: at most this many rows, and about this many numbers.
@@ -30,6 +30,12 @@ MOST_COLUMNS = 96
 
 
 def solve(problem: Problem, window: int | None, min_rows: int | None) -> Solution:
+    with problem.backend.session(problem.order):
+        return segments.solution(problem, find_answer(problem, window, min_rows), problem.rows)
+
+
+def find_answer(problem: Problem, window: int | None, min_rows: int | None) -> Answer:
+    """Its member m * n + i is the window of the problem's member m that ends at row i."""
     backend, xp, rows = problem.backend, problem.backend.xp, problem.rows
     span, min_rows = _checked(window, min_rows, problem)
     with backend.session(problem.order):
@@ -37,7 +43,7 @@ def solve(problem: Problem, window: int | None, min_rows: int | None) -> Solutio
         owners, _, columns, targets = problem.source.shape
         answer = Answer(problem, owners * rows, targets)
         if not owners * rows:
-            return segments.solution(problem, answer, rows)
+            return answer
         present, extreme = _survey(problem)
         wanted = _count_in_windows(present, span, xp) >= min_rows
         by_rows = wanted
@@ -54,7 +60,7 @@ def solve(problem: Problem, window: int | None, min_rows: int | None) -> Solutio
             stops = xp.arange(1, rows + 1)
             starts = xp.maximum(stops - span, 0)
             segments.Segments(problem, None, starts, stops, _name).solve(members, answer)
-        return segments.solution(problem, answer, rows)
+        return answer
 
 
 def _name(row: int) -> str:
@@ -174,7 +180,7 @@ class _Chunks:
             real: Index = slice(0, last - first)
             if self.owners > 1:  # each member's last chunk may run past its rows
                 real = problem.backend.nonzero(at[:, self.leaving :].reshape(-1) < problem.rows)
-            self._record(slice(first, last), *(part[real] for part in (*solved, upper)))
+            self._record(slice(first, last), Solved(*(part[real] for part in solved)), upper[real])
 
         problem.backend.each(solve_run, self.runs)
 
@@ -182,11 +188,12 @@ class _Chunks:
         owner, own_chunk = divmod(chunk, self.count)
         return owner * self.problem.rows + own_chunk * self.length
 
-    def _record(self, members: slice, x: Array, rss: Array, cond: Array, upper: Array) -> None:
+    def _record(self, members: slice, solved: Solved, upper: Array) -> None:
         """Keep the windows of full rank. The others' triangles go to the common solver."""
         problem, answer, xp = self.problem, self.answer, self.problem.backend.xp
         columns = problem.columns
-        answer.record_full_rank(members, x, rss, cond, self.targets)
+        x, rss, cond, _ = solved
+        answer.record_full_rank(members, self.targets, solved)
         if problem.options.method in ("qr", "svd"):
             # A triangle from doubled sums is as accurate as either would give.
             answer.method[members] = int(Method[problem.options.method.upper()])
@@ -205,7 +212,7 @@ class _Chunks:
         full = (found.rank == columns)[:, None, None]
         answer.x[at, :, self.targets] = xp.where(full, x[doubtful], found.x)
         answer.rss[at, self.targets] = rss[doubtful] + found.rss
-        answer.rank[at], answer.cond[at], answer.method[at] = found.rank, found.cond, found.method
+        answer.copy_factors(at, found)
 
 
 class _Triangles(Arrays):

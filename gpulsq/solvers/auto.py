@@ -5,65 +5,14 @@ from typing import Any
 
 from gpulsq.backend.protocol import Array
 from gpulsq.operand import Index, cut, length
-from gpulsq.problem import Problem, working_type
-from gpulsq.result import Method
+from gpulsq.problem import working_type
 from gpulsq.solvers import ladder, survey, svd, wide
+from gpulsq.solvers.answer import Answer
 from gpulsq.solvers.factorization import Part
 from gpulsq.solvers.refine import refine
 from gpulsq.solvers.system import TILE_STRETCH, System
 
 LEAST_TARGETS = 256  # in a piece, so that its matmuls run at full rate
-
-
-class Answer:
-    """The results for m members of k targets each. It starts as "no answer" but for x."""
-
-    def __init__(self, problem: Problem, members: int, targets: int) -> None:
-        xp = problem.backend.xp
-        self.xp = xp
-        self.x = xp.empty((members, problem.columns, targets), problem.dtype)
-        self.rss = xp.full((members, targets), xp.nan)
-        self.rank = xp.zeros(members, xp.int64)
-        self.cond = xp.full(members, xp.nan)
-        self.method = xp.full(members, int(Method.NONE), xp.int8)
-
-    def separate_targets(self) -> None:
-        """Follow `Problem.separate_targets`."""
-        members, columns, targets = self.x.shape
-        self.x = self.x.swapaxes(1, 2).reshape(members * targets, columns, 1)
-        self.rss = self.rss.reshape(members * targets, 1)
-        self.rank, self.cond, self.method = (
-            self.xp.broadcast_to(values[:, None], (members, targets)).copy().reshape(-1)
-            for values in (self.rank, self.cond, self.method)
-        )
-
-    def record_factor(self, part: Part) -> None:
-        system, factorization, transposed = part
-        members, rank, cond = system.members, factorization.rank, factorization.cond
-        if transposed is not None and not system.problem.options.ridge:
-            rank = self.xp.minimum(transposed.present, rank)
-        elif transposed is not None:
-            rank = system.shape[2]
-        self.rank[members] = rank
-        self.cond[members] = self.xp.where(
-            self.xp.asarray(rank < system.problem.order), self.xp.inf, cond
-        )
-        self.method[members] = int(factorization.method)
-
-    def record_full_rank(
-        self, members: Index, x: Array, rss: Array, cond: Array, targets: Index
-    ) -> None:
-        self.x[members, :, targets], self.rss[members, targets], self.cond[members] = x, rss, cond
-        self.rank[members], self.method[members] = self.x.shape[1], int(Method.NORMAL)
-
-    def forget(self, members: Index) -> None:
-        self.x[members] = self.rss[members] = self.cond[members] = self.xp.nan
-        self.rank[members], self.method[members] = 0, int(Method.NONE)
-
-    def record(self, system: System, x: Array, rss: Array) -> None:
-        # At most one of the two indices is an array, so these are plain blocks.
-        self.x[system.members, :, system.targets] = x
-        self.rss[system.members, system.targets] = rss
 
 
 def pieces(system: System) -> list[Index]:
@@ -102,9 +51,9 @@ def _solve_fused(system: System, answer: Answer) -> System:
     def solve_piece(run: slice) -> None:
         some = system.select(run)
         tile = some.tile(slice(0, rows), for_kernel=True)
-        x, rss, cond = kernel(tile, problem.limits(tile))
-        answer.record_full_rank(some.members, x, rss, cond, some.targets)
-        left[run] = xp.isnan(cond)
+        solved = kernel(tile, problem.limits(tile))
+        answer.record_full_rank(some.members, some.targets, solved)
+        left[run] = xp.isnan(solved.cond)
 
     size = rows * (targets + columns * (not system.source.shares_design)) + columns * targets
     at_once = TILE_STRETCH * backend.tile_elements // 2 // size
@@ -116,15 +65,17 @@ def _solve_fused(system: System, answer: Answer) -> System:
 
 def factorize(system: System) -> list[Part]:
     """The parts of one piece. With few targets, the same pass finds their moments."""
-    xp, options = system.backend.xp, system.problem.options
+    problem, xp, options = system.problem, system.backend.xp, system.problem.options
     members, rows, columns, targets = system.shape
     if options.ridge:
-        system = replace(system, penalty=xp.full((members, columns), options.ridge))
+        penalty = options.ridge * (xp.arange(columns) >= int(problem.intercept))
+        system = replace(system, penalty=penalty + xp.zeros((members, 1)))
     if not columns or not rows:
         empty = replace(system, norms=xp.ones((members, columns)), penalty=None)
         return [Part(empty, svd.of_rank_zero(empty, working_type(system.problem.dtype)))]
-    parts = []
-    if rows < columns and (options.method != "svd" or options.ridge):
+    parts: list[Part] = []
+    needs_columns = problem.inference or (problem.intercept and options.ridge)
+    if rows < columns and (options.method != "svd" or options.ridge) and not needs_columns:
         parts, left = wide.factorize(system)
         if not len(left):
             return parts

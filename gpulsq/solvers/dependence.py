@@ -24,6 +24,12 @@ class Split(NamedTuple):
     dependent: Array  # (m, d - r)
 
 
+class RowSpace(NamedTuple):
+    basis: Array  # (m, d, r)
+    null: Array | None  # as in `Factorization`
+    left_out: Array  # (m,): about the largest scaled singular value outside the basis
+
+
 def take_columns(array: Array, columns: Array, xp: Any) -> Array:
     """(m, ..., d) -> (m, ..., c), each member taking its own columns (m, c)."""
     if len(columns) == 1:
@@ -45,7 +51,7 @@ def _log_units(system: System) -> Array:
 
 
 def split_columns(system: System, vectors: Array, rank: int, noise: Array) -> Split:
-    """Choose basic columns from right singular `vectors` (m, d, r or more), good to `noise` (m,)."""
+    """Choose basic columns from right singular `vectors` (m, d, r or more), good to `noise`."""
     backend, xp = system.backend, system.backend.xp
     columns, units = vectors.shape[1], _log_units(system)
     if vectors.shape[2] == columns and 2 * rank > columns:
@@ -103,11 +109,8 @@ def basic_system(system: System, split: Split) -> System:
 
 def row_space(
     system: System, split: Split, basics: System, factorization: Factorization
-) -> tuple[Array, Array]:
-    """The basis (m, d, r), and the largest scaled singular value that it leaves out, roughly.
-
-    `basics` comes from `basic_system`, and `factorization` is its own.
-    """
+) -> RowSpace:
+    """`basics` comes from `basic_system`, and `factorization` is its own."""
     backend, xp = system.backend, system.backend.xp
     tolerance = thresholds.TOLERANCE["double"] / 10
     fit = refine(basics, factorization, tolerance, least_steps=1)
@@ -138,7 +141,12 @@ def row_space(
     basis = xp.zeros((count, system.shape[2], rank), coefficients.dtype)
     basis[members, split.basic, xp.arange(rank)] = 1
     basis[members, split.dependent] = coefficients.conj().swapaxes(1, 2)
-    return unit_basis(system, basis), left_out
+    null = None
+    if system.problem.inference:
+        null = xp.zeros((count, system.shape[2], system.shape[2] - rank), basis.dtype)
+        null[members, split.dependent, xp.arange(null.shape[2])] = 1
+        null[members, split.basic] = xp.where(xp.abs(scaled) <= noise, 0.0, -fit.x)
+    return RowSpace(unit_basis(system, basis), null, left_out)
 
 
 def unit_basis(system: System, basis: Array) -> Array:

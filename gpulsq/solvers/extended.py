@@ -16,6 +16,17 @@ def power_of_two(values: Array, xp: Array) -> Array:
     return xp.ldexp(xp.ones_like(values), xp.clip(xp.frexp(values)[1], -1000, 1000))
 
 
+def extended_product(
+    backend: Backend, a: Array, norms: Array, other: Doubled, extra_bits: int
+) -> Array:
+    """A times `other`, rounded once, for an A whose columns have the given norms (m, d)."""
+    units = power_of_two(norms, backend.xp)[:, :, None]
+    complex_ = "c" in (a.dtype.kind, other.high.dtype.kind)
+    sliced = Sliced(backend, a / units.swapaxes(1, 2), extra_bits, complex_)
+    product = sliced.times(other.apply(lambda part: part * units))
+    return product.high + product.low
+
+
 class Sliced:
     """A stack of matrices, ready for products that are good to `extra_bits` beyond double."""
 

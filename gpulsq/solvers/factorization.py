@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 from gpulsq import thresholds
 from gpulsq.backend.protocol import Array, Backend
+from gpulsq.doubled import Doubled
 from gpulsq.operand import Index, length
 from gpulsq.result import Method
+from gpulsq.solvers.extended import extended_product
 from gpulsq.solvers.system import System
 
 
@@ -23,6 +25,7 @@ class Factorization:
     cond: Array  # (m,): the estimate of kappa within the basis
     basis: Array | None = None  # (m, d, r): spans A's row space in the user's units; None is I
     squared: bool = False  # from the Gram matrix alone, so good to eps kappa^2 and not eps kappa
+    null: Array | None = None  # (m, d, d - r): spans the null space; kept only for inference
 
     @property
     def rank(self) -> int:
@@ -31,7 +34,8 @@ class Factorization:
     def select(self, members: Index) -> "Factorization":
         if length(members) == len(self.gain):
             return self
-        fields = ("inverse", "gain", "cond") + ("basis",) * (self.basis is not None)
+        fields = ["inverse", "gain", "cond"]
+        fields += [name for name in ("basis", "null") if getattr(self, name) is not None]
         return replace(self, **{name: getattr(self, name)[members] for name in fields})
 
     def coordinates(self, backend: Backend, gradient: Array) -> Array:
@@ -101,12 +105,30 @@ def has_full_rank(system: System, factorization: Factorization) -> Array:
     return certain
 
 
-def reorthogonalized(system: System, factorization: Factorization) -> Array:
+def accurate(system: System, factorization: Factorization, extra_bits: int = 0) -> Factorization:
+    """With A P orthonormal to about 1e-13; without `extra_bits`, to no better than eps kappa."""
+    limit = thresholds.GRAM_ALONE_GAIN_LIMIT ** (1 if factorization.squared else 2)
+    rough = factorization.gain > limit
+    if not (factorization.squared or extra_bits) or not rough.any():
+        return factorization
+    extra_bits *= bool((factorization.gain > thresholds.PLAIN_PRODUCT_GAIN_LIMIT).any())
+    better = reorthogonalized(system, factorization, extra_bits)
+    inverse = system.backend.xp.where(rough[:, None, None], better, factorization.inverse)
+    return replace(factorization, inverse=inverse)
+
+
+def reorthogonalized(system: System, factorization: Factorization, extra_bits: int = 0) -> Array:
     """A better `inverse`, from one more pass: a step of Cholesky QR on A P."""
     backend, design, whitener = system.backend, system.without_targets(), factorization.matrix()
-    (gram,) = design.total(
-        lambda rows: (backend.gram(design.weighted(rows)[0] @ whitener),), design.factor_runs()
-    )
+
+    def work(rows: slice) -> tuple[Array]:
+        if not extra_bits:
+            return (backend.gram(design.weighted(rows)[0] @ whitener),)
+        a, _, weights = design.tile(rows)
+        whitened = extended_product(backend, a, system.norms, Doubled(whitener, 0.0), extra_bits)
+        return (backend.gram(whitened if weights is None else whitened * backend.xp.sqrt(weights)),)
+
+    (gram,) = design.total(work, design.factor_runs())
     if system.penalty is not None:
         gram = gram + backend.gram(backend.xp.sqrt(system.penalty)[:, :, None] * whitener)
     return factorization.inverse @ backend.inverse_cholesky(gram)

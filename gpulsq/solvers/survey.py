@@ -31,7 +31,7 @@ def needs_mask(system: System, squares: Array) -> bool:
 
 
 def column_scales(system: System, squares: Array) -> tuple[Array | None, Array]:
-    """Powers of two that bring A's columns into range (None if all are 1), and the finite members."""
+    """Powers of two that bring A's columns into range (or None), and the finite members."""
     scales, finite = _scales(system.without_targets(), squares, part=0)
     return scales, finite.all(axis=1)
 

@@ -75,10 +75,12 @@ def _of_rank(
     split = dependence.split_columns(system, vectors, rank, 4 * noise / values[:, rank - 1])
     basics = dependence.basic_system(system, split)
     triangle = backend.qr_upper(take_columns(upper, split.basic, xp))
-    basis, _ = dependence.row_space(
+    basis, null, _ = dependence.row_space(
         system, split, basics, qr.from_triangle(basics, triangle, basics.norms)
     )
-    return replace(_within(system, upper, basis), cond=values[:, 0] / values[:, rank - 1])
+    return replace(
+        _within(system, upper, basis), cond=values[:, 0] / values[:, rank - 1], null=null
+    )
 
 
 def _within(system: System, upper: Array, basis: Array) -> Factorization:
@@ -118,11 +120,13 @@ def factor_from_gram(system: System, gram: Gram) -> Iterator[tuple[Index, Factor
         cross = take_columns(basic_rows, split.dependent, xp) * basics.norms[:, :, None]
         cross = xp.where(usable[:, None, None], cross * norms[:, None, :], xp.nan)
         basics = replace(basics, moments=Moments(cross, norms**2))
-        basis, left_out = dependence.row_space(some, split, basics, factorization)
+        basis, null, left_out = dependence.row_space(some, split, basics, factorization)
         factorization, usable = normal.factor_within(some, own, basis)
         confirmed = backend.nonzero(usable & (left_out <= cutoff * xp.sqrt(largest)))
         if len(confirmed):
-            found = replace(factorization, method=Method.SVD, cond=xp.sqrt(largest / kept))
+            found = replace(
+                factorization, method=Method.SVD, cond=xp.sqrt(largest / kept), null=null
+            )
             yield members[confirmed], found.select(confirmed)
 
 

@@ -14,7 +14,7 @@ from gpulsq.operand import Index, cut, length, within
 from gpulsq.problem import Problem, Source, without_absent_rows
 from gpulsq.solvers.extended import Sliced, power_of_two
 
-# A tile has at least this many rows where memory allows, so that matmul outweighs adding its result.
+# A tile has at least this many rows where memory allows, so that matmul outweighs adding it up.
 LEAST_TILE_ROWS = 512
 TILE_STRETCH = 16  # how far a tile may exceed the back end's size to get them
 KERNEL_TILE_ROWS = 1 << 15
@@ -43,7 +43,7 @@ class System:
     b_scale: Array | None = None  # (m, k)
     penalty: Array | None = None  # (m, d)
     offset: Array | None = None  # (m, d, k)
-    norms: Array | None = None  # (m, d): of the weighted columns with the penalty; 1 for none
+    norms: Array = None  # (m, d): of the weighted columns with the penalty; 1 for none
     moments: Moments | None = None  # where a pass has already found them
 
     @classmethod
@@ -64,7 +64,7 @@ class System:
         if length(members) == length(self.members):
             return self
         fields = ("a_scale", "b_scale", "penalty", "offset", "norms")
-        picked = {name: _pick(getattr(self, name), members) for name in fields}
+        picked: dict[str, Any] = {name: _pick(getattr(self, name), members) for name in fields}
         moments = self.moments and Moments(*(part[members] for part in self.moments))
         return replace(self, members=within(self.members, members), moments=moments, **picked)
 
@@ -175,7 +175,7 @@ class System:
         return squares if self.penalty is None else squares + self.penalty
 
     def triangle(self) -> Array:
-        """R with R'R = A'WA plus the penalty, by Householder QR of the tiles and then of their R."""
+        """R with R'R = A'WA plus the penalty, by Householder QR of each tile, then of their R."""
         xp, qr_upper, design = self.backend.xp, self.backend.qr_upper, self.without_targets()
 
         def merge(one: Array, other: Array) -> Array:
@@ -207,7 +207,7 @@ class System:
         return self.backend.kernels(self.problem.work) if suits else None
 
     def bits_given(self, extra_bits: int) -> int:
-        """The precision to run a pass in. A kernel gives all of it, at the cost of a masked pass."""
+        """The precision to run a pass in. A kernel gives all of it, as fast as a masked pass."""
         wanted = extra_bits or (self.masked and self.gram_kernels())
         return thresholds.EXTRA_BITS[-1] if wanted and self._gradient_kernels() else extra_bits
 

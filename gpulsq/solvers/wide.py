@@ -13,7 +13,7 @@ from gpulsq.doubled import Doubled
 from gpulsq.operand import Index, length, positions
 from gpulsq.problem import Arrays, Source
 from gpulsq.solvers import ladder, survey
-from gpulsq.solvers.extended import Sliced, power_of_two
+from gpulsq.solvers.extended import extended_product
 from gpulsq.solvers.factorization import Part, Transposed
 from gpulsq.solvers.refine import refine
 from gpulsq.solvers.system import Moments, System
@@ -91,18 +91,14 @@ def solve(system: System, part: Part) -> tuple[Array, Array]:
     loss = float((xp.sqrt(part.factorization.gain) * thresholds.RESIDUAL_ROUNDING).max())
     excess = 2 * loss / float(tolerance.min())
     bits = next((b for b in thresholds.EXTRA_BITS if excess <= 2.0**b), thresholds.EXTRA_BITS[-1])
-    units = power_of_two(flipped.norms, xp)[:, :, None]
-    scaled_y = Doubled(y * units, 0.0 if low is None else low * units)
+    pair = Doubled(y, 0.0 if low is None else low)
     x = xp.empty((count, columns, targets), xp.result_type(y.dtype, b.dtype))
 
     def fill(run: slice) -> None:
         block = flipped.tile(run).a
-        if not bits:
-            x[:, run] = block @ y
-            return
-        sliced = Sliced(backend, block / units.swapaxes(1, 2), bits, y.dtype.kind == "c")
-        product = sliced.times(scaled_y)
-        x[:, run] = product.high + product.low
+        x[:, run] = (
+            extended_product(backend, block, flipped.norms, pair, bits) if bits else block @ y
+        )
 
     backend.each(fill, flipped.row_runs())
     if part.factorization.rank == rows and not system.problem.options.ridge:

@@ -25,6 +25,7 @@ from gpulsq.backend.kernels.per_problem import (
     judge,
     load_rows,
     select,
+    store,
     substitute,
 )
 from gpulsq.backend.protocol import Limits
@@ -33,7 +34,7 @@ _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True, "_
 
 for _function in (
     *(add_gradient, add_residual_squares, add_row, add_rows, clear, estimate_kappa, factor, judge),
-    *(load_rows, substitute, per_problem.largest_eigenvalue),
+    *(load_rows, store, substitute, per_problem.largest_eigenvalue),
     *(thresholds.step_error, thresholds.rss_error),
 ):
     register_jitable(**_OPTIONS)(_function)
@@ -86,6 +87,7 @@ def solve_members(
     x: Any,
     rss: Any,
     cond: Any,
+    whitener: Any,
 ) -> None:
     """Solve the chosen members in the precision of `sums`. cond is NaN for those not accepted."""
     _, n, d = a.shape
@@ -95,9 +97,9 @@ def solve_members(
         own_a, own_b = members(a, chosen, at), members(b, chosen, at)
         own_weights = members(weights, chosen, at)
         magnitude = _sum_rows(own_a, own_b, own_weights, n, d, k, limits, buffer, sums)
-        factor(total, d, k, limits.ridge, work)
+        factor(total, d, k, limits, work)
         gain, kappa = estimate_kappa(total, d, limits, work)
-        substitute(total, d, k, limits.ridge, work)
+        substitute(total, d, k, limits, work)
         x_right, rss_right = judge(total, d, k, gain, magnitude, rounding, limits, work)
         if sums.ndim == 3 and any_lane(x_right > rss_right):
             clear(packs(scratch, 2), 1, d + k)
@@ -108,16 +110,9 @@ def solve_members(
                 add_residual_squares(rows, count, d, k, total, work)
             for j in range(d, d + k):
                 total[d, j] = select(rss_right == 1.0, total[d, j], work[2, j])
-        _store(total, d, k, members(x, chosen, at), members(rss, chosen, at), 0)
+        own_x, own_rss = members(x, chosen, at), members(rss, chosen, at)
+        store(total, d, k, limits, work, 0, own_x, own_rss, members(whitener, chosen, at))
         members(cond, chosen, at)[0, 0] = select(x_right == 1.0, kappa, math.nan)
-
-
-@register_jitable(**_OPTIONS)
-def _store(sums: Any, d: int, k: int, x: Any, rss: Any, row: int) -> None:
-    for t in range(k):
-        for i in range(d):
-            x[row * d + i, t] = high(sums[i, d + t])
-        rss[row, t] = high(sums[d, d + t])
 
 
 @_kernel
@@ -173,6 +168,7 @@ def solve_windows(
     x: Any,
     rss: Any,
     cond: Any,
+    whitener: Any,
     upper: Any,
 ) -> None:
     """Solve the windows of the chosen chunks, as `Kernels.solve_windows` describes."""
@@ -197,12 +193,13 @@ def solve_windows(
             for i in range(height):
                 for j in range(i, d + k):
                     total[i, j] = prefix[i, j] + suffix[i, j]
-            factor(total, d, k, limits.ridge, work)
+            factor(total, d, k, limits, work)
             gain, kappa = estimate_kappa(total, d, limits, work)
             own_cond[r, 0] = select(gain == gain, kappa, math.nan)
             if any_lane(select(gain == gain, 0.0, 1.0) == 1.0):
                 for i in range(d):
                     for j in range(d + k):
                         own_upper[r * d + i, j] = high(total[i, j]) if j >= i else 0.0
-            substitute(total, d, k, limits.ridge, work)
-            _store(total, d, k, members(x, chosen, at), members(rss, chosen, at), r)
+            substitute(total, d, k, limits, work)
+            own_x, own_rss = members(x, chosen, at), members(rss, chosen, at)
+            store(total, d, k, limits, work, r, own_x, own_rss, members(whitener, chosen, at))

@@ -22,14 +22,14 @@ def solve(tile: Tile, limits: Limits) -> Solved:
     k = tile.b.shape[2]
     x, rss, cond = np.empty((count, d, k)), np.empty((count, 1, k)), np.empty((count, 1, 1))
     buffer, work = _scratch(BUFFER_ROWS, d + k + 1), _scratch(2 * d + 4, d + k)
-    chosen = np.arange(count)
+    chosen, whitener = np.arange(count), np.empty((count, d * limits.whiten, d))
     for rounding, parts in ((1.0, ()), (thresholds.doubled_rounding(rows), (2,))):
         if len(chosen):
             sums = _scratch(d + 1, d + k, *parts)
-            arguments = (chosen, limits, rounding, buffer, sums, work, x, rss, cond)
+            arguments = (chosen, limits, rounding, buffer, sums, work, x, rss, cond, whitener)
             _run(compiled.solve_members, inputs, arguments)
             chosen = np.isnan(cond[:, 0, 0]).nonzero()[0]
-    return Solved(x, rss[:, 0], cond[:, 0, 0])
+    return Solved(x, rss[:, 0], cond[:, 0, 0], whitener)
 
 
 class CpuKernels:
@@ -74,9 +74,12 @@ class CpuKernels:
             _scratch((length + 3) * (d + 1), d + k, 2),
             _scratch(2 * d + 4, d + k),
         )
-        arguments = (np.arange(count), limits, _to_lanes(middles), *scratch, x, rss, cond, upper)
+        whitener = np.empty((count, length * d * limits.whiten, d))
+        outputs = (x, rss, cond, whitener, upper)
+        arguments = (np.arange(count), limits, _to_lanes(middles), *scratch, *outputs)
         _run(compiled.solve_windows, inputs, arguments)
-        solved = Solved(x.reshape(-1, d, k), rss.reshape(-1, k), cond.reshape(-1))
+        whitener = whitener.reshape(count * length, d * limits.whiten, d)
+        solved = Solved(x.reshape(-1, d, k), rss.reshape(-1, k), cond.reshape(-1), whitener)
         return solved, upper.reshape(-1, d, d + k)
 
 

@@ -23,6 +23,7 @@ from gpulsq.doubled import Doubled
 
 LANES = 8 if binding.get_host_cpu_features().get("avx512f") else 4
 
+_intrinsic: Any = intrinsic  # its annotations count the typing context as an argument
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 _VECTOR = ir.VectorType(ir.DoubleType(), LANES)
 _PAIR = ir.LiteralStructType([_VECTOR, _VECTOR])
@@ -116,7 +117,7 @@ def _vector_of(builder: Any, scalars: list[Any]) -> Any:
 
 
 def _unwrap(context: Any, builder: Any, kind: Any, value: Any, to: Any = None) -> Any:
-    """A compiled value as a `_Vector` or a `Doubled` of them, widened `to` a type if one is given."""
+    """A compiled value as a `_Vector` or a `Doubled` of them, widened `to` any type given."""
     if kind == DoubledPack:
         return Doubled(*(_Vector(builder, builder.extract_value(value, at)) for at in (0, 1)))
     if isinstance(kind, types.Number):
@@ -274,7 +275,7 @@ def _set(context: Any, builder: Any, call: Any, values: Any) -> Any:
     return context.get_dummy_value()
 
 
-@intrinsic
+@_intrinsic
 def packs(typing: Any, array: Any, first_row: Any) -> Any:
     """A C-ordered (rows, columns, LANES) or (rows, columns, 2, LANES) array, from a row on."""
     kind = PackMatrix if array.ndim == 3 else DoubledMatrix
@@ -289,7 +290,7 @@ def packs(typing: Any, array: Any, first_row: Any) -> Any:
     return kind(array, types.int64), build
 
 
-@intrinsic
+@_intrinsic
 def members(typing: Any, array: Any, chosen: Any, first: Any) -> Any:
     """The matrices `array[chosen[first:]]`, one a lane. Lanes past the end repeat the last."""
 
@@ -310,7 +311,7 @@ def members(typing: Any, array: Any, chosen: Any, first: Any) -> Any:
     return Members(array, chosen, types.int64), build
 
 
-@intrinsic
+@_intrinsic
 def any_lane(typing: Any, mask: Any) -> Any:
     def build(context: Any, builder: Any, call: Any, values: Any) -> Any:
         bits = builder.bitcast(values[0], ir.IntType(LANES))

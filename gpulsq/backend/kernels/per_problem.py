@@ -118,14 +118,14 @@ def add_rows(rows: Matrix, count: int, d: int, k: int, sums: Matrix) -> None:
         sums[d, j] = sums[d, j] + total
 
 
-def factor(sums: Matrix, d: int, k: int, ridge: float, work: Matrix) -> None:
+def factor(sums: Matrix, d: int, k: int, limits: Limits, work: Matrix) -> None:
     """Cholesky in place, to R and Q'b, with 1 / R's diagonal in the last row.
 
     A pivot that is lost in rounding gives a row of zeros. The squared norms of the columns of A
     and b go to work[0].
     """
     for i in range(d):
-        pivot = sums[i, i] + ridge
+        pivot = sums[i, i] + limits.ridge * (i >= limits.unpenalized)
         work[0, i] = high(pivot)
         for p in range(i):
             pivot = pivot - sums[p, i] * sums[p, i]
@@ -164,7 +164,7 @@ def largest_eigenvalue(work: Matrix, top: int, d: int) -> Number:
 
 
 def estimate_kappa(sums: Matrix, d: int, limits: Limits, work: Matrix) -> tuple[Number, Number]:
-    """The gain and kappa of a factored problem. The gain is NaN unless it is surely of full rank."""
+    """The gain and kappa, after `factor`. The gain is NaN unless the rank is surely full."""
     upper, inverse = 4, 4 + d
     smallest = largest = work[0, 0]
     trace = 0.0
@@ -198,7 +198,7 @@ def estimate_kappa(sums: Matrix, d: int, limits: Limits, work: Matrix) -> tuple[
     return select(certain, math.sqrt(top * trace), math.nan), cond
 
 
-def substitute(sums: Matrix, d: int, k: int, ridge: float, work: Matrix) -> None:
+def substitute(sums: Matrix, d: int, k: int, limits: Limits, work: Matrix) -> None:
     """Replace Q'b with x and b'Wb with the rss. |D x| goes to work[1]."""
     for j in range(d, d + k):
         rss = sums[d, j]
@@ -211,8 +211,8 @@ def substitute(sums: Matrix, d: int, k: int, ridge: float, work: Matrix) -> None
             total = total * sums[d, i]
             sums[i, j] = total
             size = size + work[0, i] * high(total) * high(total)
-            if ridge:
-                rss = rss - total * total * ridge
+            if limits.ridge > 0.0 and i >= limits.unpenalized:
+                rss = rss - total * total * limits.ridge
         sums[d, j] = select(high(rss) < 0.0, 0.0, rss)
         work[1, j] = math.sqrt(size)
 
@@ -256,6 +256,29 @@ def add_residual_squares(
                 residual = residual - rows[r, i] * high(sums[i, j])
             total = total + residual * residual
         work[2, j] = work[2, j] + total
+
+
+def store(
+    sums: Matrix,
+    d: int,
+    k: int,
+    limits: Limits,
+    work: Matrix,
+    at: int,
+    x: Matrix,
+    rss: Matrix,
+    whitener: Matrix,
+) -> None:
+    """Write the results as the `at`-th of those that each output holds, one below another."""
+    for t in range(k):
+        for i in range(d):
+            x[at * d + i, t] = high(sums[i, d + t])
+        rss[at, t] = high(sums[d, d + t])
+    if limits.whiten:
+        for i in range(d):
+            scale = inverse_root(work[0, i])
+            for j in range(d):
+                whitener[at * d + i, j] = work[4 + d + i, j] * scale if j >= i else 0.0
 
 
 def add_gradient(

@@ -1,0 +1,88 @@
+"""Where the routes leave their results, each for its own members."""
+
+from gpulsq import thresholds
+from gpulsq.backend.protocol import Array, Solved
+from gpulsq.operand import Index
+from gpulsq.problem import Problem, working_type
+from gpulsq.result import Method
+from gpulsq.solvers.factorization import Part, accurate
+from gpulsq.solvers.system import System
+
+_PER_MEMBER = ("rank", "cond", "method", "whitener", "null")
+
+
+class Answer:
+    """The results for m members of k targets each. It starts as "no answer" but for x.
+
+    For `Problem.inference` it also holds, in the user's units, two stacks (m, d, d) whose columns
+    past the rank, or the nullity, are zero:
+        whitener: P, with P P' the pseudoinverse of A'WA plus any ridge.
+        null: a basis of A's null space, with exact zeros in the rows of identified coefficients.
+    """
+
+    def __init__(self, problem: Problem, members: int, targets: int) -> None:
+        xp = problem.backend.xp
+        self.xp = xp
+        self.x = xp.empty((members, problem.columns, targets), problem.dtype)
+        self.rss = xp.full((members, targets), xp.nan)
+        self.rank = xp.zeros(members, xp.int64)
+        self.cond = xp.full(members, xp.nan)
+        self.method = xp.full(members, int(Method.NONE), xp.int8)
+        shape = (members, problem.columns * problem.inference, problem.columns)
+        self.whitener, self.null = (xp.zeros(shape, working_type(problem.dtype)) for _ in range(2))
+
+    def separate_targets(self) -> None:
+        """Follow `Problem.separate_targets`."""
+        members, columns, targets = self.x.shape
+        self.x = self.x.swapaxes(1, 2).reshape(members * targets, columns, 1)
+        self.rss = self.rss.reshape(members * targets, 1)
+        owners = self.xp.arange(members * targets) // targets
+        for name in _PER_MEMBER:
+            setattr(self, name, getattr(self, name)[owners])
+
+    def copy_factors(self, members: Index, other: "Answer") -> None:
+        for name in _PER_MEMBER:
+            getattr(self, name)[members] = getattr(other, name)
+
+    def record_factor(self, part: Part) -> None:
+        system, factorization, transposed = part
+        members, rank, cond = system.members, factorization.rank, factorization.cond
+        if transposed is not None and not system.problem.options.ridge:
+            rank = self.xp.minimum(transposed.present, rank)
+        elif transposed is not None:
+            rank = system.shape[2]
+        self.rank[members] = rank
+        self.cond[members] = self.xp.where(
+            self.xp.asarray(rank < system.problem.order), self.xp.inf, cond
+        )
+        self.method[members] = int(factorization.method)
+        if system.problem.inference:
+            self._record_spaces(part)
+
+    def _record_spaces(self, part: Part) -> None:
+        system, factorization, _ = part
+        members, rank, columns = system.members, factorization.rank, system.shape[2]
+        units = 1.0 if system.a_scale is None else system.a_scale[:, :, None]
+        self.whitener[members] = self.null[members] = 0
+        if rank:
+            whitener = accurate(system, factorization, thresholds.EXTRA_BITS[2]).matrix()
+            self.whitener[members, :, :rank] = whitener * units
+        if factorization.null is not None:
+            self.null[members, :, : columns - rank] = factorization.null * units
+        elif rank < columns:  # no columns at all, or an explicit rcond: nothing is identified
+            self.null[members] = self.xp.eye(columns)
+
+    def record_full_rank(self, members: Index, targets: Index, solved: Solved) -> None:
+        self.x[members, :, targets], self.rss[members, targets] = solved.x, solved.rss
+        self.cond[members], self.whitener[members] = solved.cond, solved.whitener
+        self.rank[members], self.method[members] = self.x.shape[1], int(Method.NORMAL)
+
+    def forget(self, members: Index) -> None:
+        for values in (self.x, self.rss, self.cond, self.whitener):
+            values[members] = self.xp.nan
+        self.rank[members], self.method[members] = 0, int(Method.NONE)
+
+    def record(self, system: System, x: Array, rss: Array) -> None:
+        # At most one of the two indices is an array, so these are plain blocks.
+        self.x[system.members, :, system.targets] = x
+        self.rss[system.members, system.targets] = rss
