@@ -1,4 +1,4 @@
-"""Fixtures that run one test on NumPy, on the CuPy stand-in and, given a card, on CuPy."""
+"""Fixtures that run one test on NumPy, on its kernels, on the CuPy stand-in and on a card."""
 
 import functools
 import importlib
@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from gpulsq.backend import devices
+from gpulsq.backend import cpu, devices
 from tests import standin as cupy_standin
 
 settings.register_profile(
@@ -72,9 +72,12 @@ def standin(monkeypatch):
     _forget_cuda()
 
 
-@pytest.fixture(params=["numpy", "standin", "cupy"])
-def device(request):
-    if request.param == "numpy":
+@pytest.fixture(params=["numpy", "compiled", "standin", "cupy"])
+def device(request, monkeypatch):
+    if request.param == "compiled":  # NumPy, with the kernels that only large jobs would get
+        monkeypatch.setattr(cpu, "KERNEL_WORK", 1)
+        monkeypatch.setattr(cpu, "FUSED_LEAST_MEMBERS", 2)
+    if request.param in ("numpy", "compiled"):
         return Device("numpy", np)
     if request.param == "standin":
         request.getfixturevalue("standin")
