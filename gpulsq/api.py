@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from gpulsq.backend.devices import wants_default_device
 from gpulsq.backend.protocol import Array
 from gpulsq.batch import groups as grouped
 from gpulsq.batch import stacks, windows
@@ -46,12 +45,10 @@ def solve(
             a GPU if there is one. Results come back to where the input is.
     """
     if (
-        type(A) is type(b) is np.ndarray
-        and weights is rcond is None
+        weights is rcond is None
         and type(ridge) is float
         and (method, ridge, missing, precise) == _DEFAULTS
-        and wants_default_device(device)
-        and (found := small.solve(A, b))
+        and (found := small.solve(A, b, device))
     ):
         return found
     options = Options(method, ridge, missing, rcond, precise).as_in_lstsq()
@@ -155,6 +152,11 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Array, Array, Arr
         rank: (...).
         s: (..., min(n, d)). The singular values of a.
     """
+    # Past the tiny sizes, the general route's singular values, from its factor, are the cheaper.
+    tiny = type(a) is np.ndarray and a.size <= small.UNTHREADED_ELEMENTS
+    if tiny and rcond is None and (found := small.solve(a, b, None)):
+        residuals = np.array(found.rss, ndmin=1)[: None if len(a) > len(found.x) else 0]
+        return found.x, residuals, np.int32(found.rank), small.singular_values(a, found.x.dtype)
     problem = Problem(a, _required(b), None, Options(rcond=rcond).as_in_lstsq(), None)
     found, values = solve_with_singular_values(problem)
     residuals = found.rss[..., None] if problem.vectors else found.rss

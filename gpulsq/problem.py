@@ -277,13 +277,11 @@ class Problem:
         self.dtype = np.promote_types(design, float_type(self.inputs.get("b", self.inputs["A"])))
         self.real_dtype = np.finfo(self.dtype).dtype
         single = self.real_dtype == np.float32
-        self.tolerance = thresholds.TOLERANCE["single" if single else "double"]
+        self.tolerance = thresholds.tolerance(single)
         self.rss_tolerance = self.tolerance * (1 if single else thresholds.RSS_SLACK)
         if self.options.precise:
             self.tolerance = thresholds.PRECISE_TOLERANCE
             self.rss_tolerance = 128 * thresholds.UNIT_ROUNDOFF
-        elif single:
-            self.tolerance *= thresholds.SINGLE_MARGIN
         # An explicit rcond replaces the allowance for rounding in the data.
         rounded = np.finfo(design).dtype == np.float32 and self.options.rcond is None
         self.promised_kappa = thresholds.PROMISED_KAPPA["single" if rounded else "double"]

@@ -39,6 +39,8 @@ KAPPA_MARGIN = 4.0
 GRAM_ALONE_GAIN_LIMIT = 1e3
 # Up to this gain, A P in double precision is good to about 1e-12.
 PLAIN_PRODUCT_GAIN_LIMIT = 1e8
+# Where |D x| is more than this times |b|, an rss in double precision has lost too many digits.
+PLAIN_RESIDUAL_GROWTH = 1e3
 # No coefficient of a dependence that is above this share of the whole is taken for noise.
 DEPENDENCE_NOISE_LIMIT = 1e-3
 
@@ -66,6 +68,11 @@ def rank_cutoff(columns: int, input_eps: float) -> float:
     return max(16 * input_eps, max(128, columns) * 2 * UNIT_ROUNDOFF)
 
 
+def tolerance(single: bool) -> float:
+    """The error allowed in x before it is rounded to the result's type."""
+    return TOLERANCE["single"] * SINGLE_MARGIN if single else TOLERANCE["double"]
+
+
 def doubled_rounding(rows: int) -> float:
     """The errors of a running sum of `rows` terms in doubled precision, over GRAM_ROUNDING."""
     return (1 + rows / 64) * UNIT_ROUNDOFF
@@ -74,6 +81,11 @@ def doubled_rounding(rows: int) -> float:
 def step_error(gain: Any, step: Any, residual: Any) -> Any:
     """The error in x after a step of norm `step` from the normal equations of `residual`."""
     return gain * (step * GRAM_ROUNDING + residual * RESIDUAL_ROUNDING)
+
+
+def pass_noise(gain: Any, size: Any, b_norm: Any, residual: Any) -> Any:
+    """The error in an x of norm `size` from the rounding in one double-precision refinement."""
+    return (gain**0.5 * (b_norm + size) + gain * residual) * RESIDUAL_ROUNDING
 
 
 def rss_error(step: Any, fitted_step: Any, residual: Any) -> Any:

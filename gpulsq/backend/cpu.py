@@ -16,6 +16,7 @@ from gpulsq.backend.protocol import Array, Item, Kernels, Limits, Part, Solved, 
 THREADED_BLAS_ORDER = 384
 # Triangular systems up to this order go to LAPACK whole; larger ones are mostly matmul.
 TRIANGLE_LEAF = 24
+SUM_RUN, SMALL_PRODUCT = 256, 2048
 # Jobs on fewer numbers never wait for Numba. The size alone decides, so that the bits never vary.
 KERNEL_WORK = 1 << 19
 # With fewer members lanes are idle; past the other two, a BLAS call for each member is as fast.
@@ -63,10 +64,16 @@ class CpuBackend:
         return threads.fold(work, items, combine)
 
     def gram(self, a: Array) -> Array:
-        return self.inner(a, a)
+        return _adjoint(a) @ a
 
     def inner(self, a: Array, b: Array) -> Array:
-        return (a.conj() if a.dtype.kind == "c" else a).mT @ b
+        # For a small result the BLAS keeps one running sum, whose error would grow with the rows.
+        runs = a.shape[1] // SUM_RUN
+        if runs < 2 or a.shape[2] * b.shape[2] > SMALL_PRODUCT:
+            return _adjoint(a) @ b
+        whole = runs * SUM_RUN
+        left, right = (x[:, :whole].reshape(len(x), runs, SUM_RUN, x.shape[2]) for x in (a, b))
+        return (_adjoint(left) @ right).sum(axis=1) + _adjoint(a[:, whole:]) @ b[:, whole:]
 
     def squares(self, a: Array) -> Array:
         if a.dtype.kind == "c":
@@ -92,7 +99,14 @@ class CpuBackend:
         return inverse
 
     def qr_upper(self, a: Array) -> Array:
-        return np.linalg.qr(a, mode="r")
+        # Reflections are running sums too, so many rows are reduced as a tree of short runs.
+        count, rows, columns = a.shape
+        run = max(2 * SUM_RUN, 8 * columns)
+        if rows < 2 * run:
+            return np.linalg.qr(a, mode="r")
+        whole = rows // run * run
+        runs = np.linalg.qr(a[:, :whole].reshape(count, -1, run, columns), mode="r")
+        return self.qr_upper(np.concatenate([runs.reshape(count, -1, columns), a[:, whole:]], 1))
 
     def eigh(self, gram: Array) -> tuple[Array, Array]:
         return np.linalg.eigh(gram)
@@ -120,6 +134,10 @@ class CpuBackend:
         from gpulsq.backend.kernels.cpu import solve
 
         return solve
+
+
+def _adjoint(a: Array) -> Array:
+    return (a.conj() if a.dtype.kind == "c" else a).mT
 
 
 def _suits_blas(block: Array) -> bool:

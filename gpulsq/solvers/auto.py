@@ -9,10 +9,10 @@ from gpulsq.problem import working_type
 from gpulsq.solvers import ladder, survey, svd, wide
 from gpulsq.solvers.answer import Answer
 from gpulsq.solvers.factorization import Part
-from gpulsq.solvers.refine import refine
+from gpulsq.solvers.refine import FEW_TARGETS, Goal, refine
 from gpulsq.solvers.system import TILE_STRETCH, System
 
-LEAST_TARGETS = 256  # in a piece, so that its matmuls run at full rate
+LEAST_TARGETS = 640  # in a piece, so that its matmuls run at full rate
 
 
 def pieces(system: System) -> list[Index]:
@@ -119,7 +119,11 @@ def _solve_targets(system: System, part: Part) -> tuple[Array, Array]:
             moments = system.find_moments()
     system = replace(system, moments=moments)
     if part.transposed is None:
-        x, _, rss, _ = refine(system, part.factorization, system.problem.tolerance)
+        members, _, _, targets = system.source.shape
+        cheap = members * targets <= FEW_TARGETS and not system.problem.options.precise
+        # The model of the first step's error is that of a Gram matrix.
+        goal = Goal(system.problem.tolerance, cheap, always_step=not part.factorization.squared)
+        x, _, rss, _ = refine(system, part.factorization, goal)
     else:
         x, rss = wide.solve(system, part)
     if system.a_scale is not None or system.b_scale is not None:

@@ -15,7 +15,7 @@ from gpulsq.operand import Index
 from gpulsq.problem import Source
 from gpulsq.solvers.extended import power_of_two
 from gpulsq.solvers.factorization import Factorization
-from gpulsq.solvers.refine import refine
+from gpulsq.solvers.refine import Goal, refine
 from gpulsq.solvers.system import System
 
 
@@ -112,8 +112,8 @@ def row_space(
 ) -> RowSpace:
     """`basics` comes from `basic_system`, and `factorization` is its own."""
     backend, xp = system.backend, system.backend.xp
-    tolerance = thresholds.TOLERANCE["double"] / 10
-    fit = refine(basics, factorization, tolerance, least_steps=1)
+    # The step matters for the misfit, which must be told from the rank cutoff.
+    fit = refine(basics, factorization, Goal(thresholds.TOLERANCE["double"] / 10, always_step=True))
 
     own_norms = take_columns(system.norms, split.dependent, xp)[:, None, :]
     scaled = fit.x * basics.norms[:, :, None] / own_norms

@@ -27,18 +27,22 @@ class Refined(NamedTuple):
     error: Array  # (m, k): an estimate of |D (x - x*)|
 
 
-def refine(
-    system: System, factorization: Factorization, tolerance: Array, least_steps: int = 0
-) -> Refined:
-    """The solutions to `tolerance`, a number or (m, 1). NaN targets stay NaN and cost nothing."""
+class Goal(NamedTuple):
+    tolerance: Array  # a number, or (m, 1)
+    each_entry: bool = False  # where x is refined at all, hold its small entries to that too
+    always_step: bool = False  # refine once even if the first solution is good enough
+
+
+def refine(system: System, factorization: Factorization, goal: Goal) -> Refined:
+    """The solutions for every target. NaN targets stay NaN and cost nothing."""
     backend, xp = system.backend, system.backend.xp
     cross, squares = system.find_moments()
-    judge = _Judge(system, factorization, squares, tolerance)
+    judge = _Judge(system, factorization, squares, goal)
     coordinates = factorization.coordinates(backend, cross)
     x = factorization.expand(coordinates)
     rss, error, progress, need = judge(x, x, coordinates, squares, bits=None)
-    if least_steps:
-        need = xp.where(need >= RSS_ONLY, 0, need)
+    if goal.always_step:
+        need = xp.where((need >= RSS_ONLY) & xp.isfinite(error), 0, need)
     low = steps = None
 
     while need.size and (level := int(need.min())) != DONE:
@@ -59,8 +63,10 @@ def refine(
         coordinates = part.coordinates(backend, gradient)
         step = part.expand(coordinates)
         after = before + step
-        allowed = tolerance if isinstance(tolerance, float) else tolerance[members]
-        new_rss, new_error, new_progress, new_need = _Judge(some, part, squares[at], allowed)(
+        own = goal
+        if not isinstance(goal.tolerance, float):
+            own = goal._replace(tolerance=goal.tolerance[members])
+        new_rss, new_error, new_progress, new_need = _Judge(some, part, squares[at], own)(
             after.high, step, coordinates, squares_before, bits, before.high
         )
         steps[at] += chosen
@@ -83,9 +89,9 @@ class _Judge:
     """The error model. Norms are those of D x, with D the norms of A's columns."""
 
     def __init__(
-        self, system: System, factorization: Factorization, b_squares: Array, tolerance: Array
+        self, system: System, factorization: Factorization, b_squares: Array, goal: Goal
     ) -> None:
-        self.system, self.tolerance, self.squared = system, tolerance, factorization.squared
+        self.system, self.goal, self.squared = system, goal, factorization.squared
         self.gain = factorization.gain[:, None]
         self.b_norm = system.backend.xp.sqrt(b_squares)
 
@@ -118,10 +124,10 @@ class _Judge:
             rss, objective = rss + carried - self._norm(x, system.penalty), objective + carried
         residual = xp.sqrt(objective)
         rss_error = thresholds.rss_error(stride, fitted, residual)
-        rss_floor = (thresholds.UNIT_ROUNDOFF * self.b_norm) ** 2
+        rss_floor = (thresholds.UNIT_ROUNDOFF * (self.b_norm + size)) ** 2
         rss_right = rss_error <= system.problem.rss_tolerance * rss + rss_floor
 
-        goal = self.tolerance * xp.maximum(size, thresholds.UNIT_ROUNDOFF * self.b_norm)
+        goal = self.goal.tolerance * xp.maximum(size, thresholds.UNIT_ROUNDOFF * self.b_norm)
         if bits is None:
             error = thresholds.step_error(gain, stride, residual)
             right = ~(error > goal)  # true of NaN
@@ -136,25 +142,23 @@ class _Judge:
             error = error + noise
         wants_rss = ~rss_right & xp.isfinite(rss) & (system.offset is None)
         # A plain residual is too rough where x is far larger than b, or where all digits count.
-        rough = size > 1e3 * self.b_norm if bits is not None else system.problem.options.precise
-        right &= ~(wants_rss & rough)
-        need = xp.where(wants_rss, RSS_ONLY, DONE)
+        rough = (
+            size > thresholds.PLAIN_RESIDUAL_GROWTH * self.b_norm
+        ) | system.problem.options.precise
+        need = xp.where(wants_rss, xp.where(rough, RSS_ONLY - 1, RSS_ONLY), DONE)
         if bits is not None or not right.all():
             need = xp.where(right, need, self._level(size, residual, goal, error))
         return rss, error, progress, need
 
     def _for_each_entry(self, goal: Array, x: Array, size: Array) -> Array:
-        """Refining few targets is cheap, so there the goal holds for small entries of x too."""
-        system, xp = self.system, self.system.backend.xp
-        if system.source.shape[3] > FEW_TARGETS or system.problem.options.precise:
+        if not self.goal.each_entry:
             return goal
-        share = xp.abs(x * system.norms[:, :, None]).min(axis=1) / size
+        xp = self.system.backend.xp
+        share = xp.abs(x * self.system.norms[:, :, None]).min(axis=1) / size
         return goal * xp.fmax(share, thresholds.SMALLEST_ENTRY_SHARE)
 
     def _noise(self, size: Array, residual: Array) -> Array:
-        """The error in x from the rounding in one plain pass."""
-        root = self.system.backend.xp.sqrt(self.gain)
-        return (root * (self.b_norm + size) + self.gain * residual) * thresholds.RESIDUAL_ROUNDING
+        return thresholds.pass_noise(self.gain, size, self.b_norm, residual)
 
     def _level(self, size: Array, residual: Array, goal: Array, error: Array) -> Array:
         """The least precision whose noise is below the goal, or below what one step will leave."""

@@ -15,6 +15,8 @@ from gpulsq.solvers.factorization import Factorization, Part, measured
 from gpulsq.solvers.normal import Gram
 from gpulsq.solvers.system import Moments, System
 
+SAMPLE_ROWS_PER_COLUMN = 4
+
 
 def numerical_rank(values: Array, cutoff: float) -> Array:
     """The rank rule: how many singular values exceed `cutoff` times the largest."""
@@ -107,6 +109,12 @@ def factor_from_gram(system: System, gram: Gram) -> Iterator[tuple[Index, Factor
     ranks = numerical_rank(values, max(thresholds.GRAM_NOISE, cutoff**2))
     clear = ranks == numerical_rank(values, 1 / thresholds.NORMAL_GAIN_LIMIT)
     candidate = clear & (ranks > 0) & (ranks < system.shape[2])
+    sample = SAMPLE_ROWS_PER_COLUMN * system.shape[2]
+    if system.shape[1] >= 64 * sample:
+        # Singular values only grow with more rows, so a few rows can save a pass over all.
+        rows = system.without_targets().weighted(slice(0, sample))[0] / system.norms[:, None, :]
+        seen = backend.singular_values(rows) > cutoff * xp.sqrt(values[:, :1])
+        candidate &= seen.sum(axis=1) <= ranks
     for rank, members in _by_rank(backend, xp.where(candidate, ranks, -1)):
         some, own, largest = system.select(members), gram.select(members), values[members, 0]
         kept = values[members, rank - 1]

@@ -203,7 +203,7 @@ class System:
     def _gradient_kernels(self) -> Kernels | None:
         # Against many targets of a wide design, sliced matmuls are the faster.
         _, _, columns, targets = self.source.shape
-        suits = min(columns, 4 * targets) <= KERNEL_GRAM_WIDTH // 2
+        suits = min(columns, 8 * targets) <= KERNEL_GRAM_WIDTH
         return self.backend.kernels(self.problem.work) if suits else None
 
     def bits_given(self, extra_bits: int) -> int:

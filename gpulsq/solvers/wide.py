@@ -15,7 +15,7 @@ from gpulsq.problem import Arrays, Source
 from gpulsq.solvers import ladder, survey
 from gpulsq.solvers.extended import extended_product
 from gpulsq.solvers.factorization import Part, Transposed
-from gpulsq.solvers.refine import refine
+from gpulsq.solvers.refine import Goal, refine
 from gpulsq.solvers.system import Moments, System
 
 
@@ -85,7 +85,7 @@ def solve(system: System, part: Part) -> tuple[Array, Array]:
         # y is then huge wherever A' is nearly singular, and x does not grow with it.
         spread = spread * 10 * xp.sqrt(part.factorization.gain)
     tolerance = system.problem.tolerance / spread[:, None]
-    y, low, _, _ = refine(flipped, part.factorization, tolerance / 2)
+    y, low, _, _ = refine(flipped, part.factorization, Goal(tolerance / 2))
 
     # x = A'y cancels by up to kappa.
     loss = float((xp.sqrt(part.factorization.gain) * thresholds.RESIDUAL_ROUNDING).max())

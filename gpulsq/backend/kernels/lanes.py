@@ -57,10 +57,12 @@ DoubledPack = _LaneType("DoubledPack", _PAIR)
 Mask = _LaneType("Mask", ir.VectorType(ir.IntType(1), LANES))
 PackMatrix = _LaneType("PackMatrix", _matrix_layout(_VECTOR), Pack)
 DoubledMatrix = _LaneType("DoubledMatrix", _matrix_layout(_PAIR), DoubledPack)
-# A start for each lane, the two strides, and whether all lanes are one member.
-Members = _LaneType(
-    "Members", ir.LiteralStructType([*[_BYTES] * LANES, _INT64, _INT64, ir.IntType(1)]), Pack
-)
+# A start for each lane, the two strides, whether all lanes are one member, and what to prefetch.
+_MEMBERS = ir.LiteralStructType([*[_BYTES] * LANES, _INT64, _INT64, ir.IntType(1), _BYTES, _INT64])
+Members = _LaneType("Members", _MEMBERS, Pack)
+_ROW_STRIDE, _COLUMN_STRIDE, _SHARED, _AHEAD, _AHEAD_PACE = range(LANES, LANES + 5)
+# The hardware follows members longer than this by itself, but not several short ones at once.
+_PREFETCHED_BYTES = 16 << 10
 
 
 def _widest(*kinds: Any) -> Any:
@@ -244,9 +246,21 @@ def _addresses(context: Any, builder: Any, call: Any, values: Any) -> list[Any]:
     fields = cgutils.unpack_tuple(builder, values[0], len(call.args[0].layout.elements))
     if call.args[0] != Members:
         return [builder.gep(fields[0], [builder.add(builder.mul(i, fields[1]), j)])]
-    offset = builder.add(builder.mul(i, fields[LANES]), builder.mul(j, fields[LANES + 1]))
+    offset = builder.add(
+        builder.mul(i, fields[_ROW_STRIDE]), builder.mul(j, fields[_COLUMN_STRIDE])
+    )
     double = ir.DoubleType().as_pointer()
     return [builder.bitcast(builder.gep(start, [offset]), double) for start in fields[:LANES]]
+
+
+def _prefetch(builder: Any, matrix: Any, address: Any) -> None:
+    """Each pack that is read fetches one pack's worth of the members that come next."""
+    start, ahead, pace = (builder.extract_value(matrix, at) for at in (0, _AHEAD, _AHEAD_PACE))
+    offset = builder.sub(builder.ptrtoint(address, _INT64), builder.ptrtoint(start, _INT64))
+    kind = ir.FunctionType(ir.VoidType(), [_BYTES, _INT32, _INT32, _INT32])
+    prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    wanted = builder.gep(ahead, [builder.mul(offset, pace)])
+    builder.call(prefetch, [wanted, _INT32(0), _INT32(2), _INT32(1)])  # read data, into level 2
 
 
 @_define(operator.getitem, 2, lambda matrix, index: getattr(matrix, "element", None))
@@ -255,10 +269,11 @@ def _get(context: Any, builder: Any, call: Any, values: Any) -> Any:
     if call.args[0] != Members:
         return builder.load(addresses[0], align=8)
     result = cgutils.alloca_once(builder, _VECTOR)
-    with builder.if_else(builder.extract_value(values[0], LANES + 2)) as (shared, separate):
+    with builder.if_else(builder.extract_value(values[0], _SHARED)) as (shared, separate):
         with shared:
             builder.store(_vector_of(builder, [builder.load(addresses[0])] * LANES), result)
         with separate:
+            _prefetch(builder, values[0], addresses[0])
             builder.store(_vector_of(builder, [builder.load(at) for at in addresses]), result)
     return builder.load(result)
 
@@ -306,7 +321,13 @@ def members(typing: Any, array: Any, chosen: Any, first: Any) -> Any:
             offset = builder.mul(builder.load(builder.gep(indices.data, [at])), step)
             starts.append(builder.gep(builder.bitcast(view.data, _BYTES), [offset]))
         shared = builder.icmp_signed("==", step, _INT64(0))
-        return cgutils.make_anonymous_struct(builder, [*starts, *strides, shared])
+        ahead = builder.gep(starts[0], [builder.mul(step, _INT64(2 * LANES))])
+        interleaved = builder.icmp_signed("<", step, strides[0])
+        short = builder.icmp_signed("<=", step, _INT64(_PREFETCHED_BYTES))
+        pace = builder.select(
+            interleaved, _INT64(1), builder.select(short, _INT64(LANES), _INT64(0))
+        )
+        return cgutils.make_anonymous_struct(builder, [*starts, *strides, shared, ahead, pace])
 
     return Members(array, chosen, types.int64), build
 
