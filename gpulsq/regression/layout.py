@@ -1,0 +1,55 @@
+"""From the solver's members and targets to the axes that the user sees."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpulsq.backend.devices import backend_of
+from gpulsq.backend.protocol import Array
+from gpulsq.problem import Problem
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The user's axes (*batch, k), and which of them run over members and over targets."""
+
+    axes: tuple[int, ...]
+    member_axes: tuple[int, ...]
+    target_axes: tuple[int, ...]
+    vectors: bool  # whether results have no axis k
+    own_rows: bool  # whether what follows from the rows alone still differs along k
+    dtype: np.dtype[Any]
+
+    @classmethod
+    def of_stack(cls, problem: Problem) -> "Layout":
+        members, targets = tuple(problem.member_axes), tuple(problem.target_axes)
+        return cls(problem.axes, members, targets, problem.vectors, problem.own_rows, problem.dtype)
+
+    def segmented(self, count: int) -> "Layout":
+        """Member m of a layout without batch axes becomes the members m * count + s."""
+        members, targets = ((1, 0), ()) if self.member_axes else ((0,), (1,))
+        axes = (count, self.axes[-1])
+        return Layout(axes, members, targets, self.vectors, self.own_rows, self.dtype)
+
+    def full(self, values: Array) -> Array:
+        """(m, ..., k or 1) -> (*batch, ..., k), a view that may repeat itself."""
+        xp, inner = backend_of(values).xp, values.shape[1:-1]
+        members = [self.axes[axis] for axis in self.member_axes]
+        targets = [1 if values.shape[-1] == 1 else self.axes[axis] for axis in self.target_axes]
+        values = values.reshape((*members, *inner, *targets))
+        after = len(members) + len(inner)
+        place = {axis: at for at, axis in enumerate(self.member_axes)}
+        place |= {axis: after + at for at, axis in enumerate(self.target_axes)}
+        *batch, k = (place[axis] for axis in range(len(self.axes)))
+        values = values.transpose(*batch, *range(len(members), after), k)
+        shape = (*self.axes[:-1], *inner, self.axes[-1])
+        return values if values.shape == shape else xp.broadcast_to(values, shape)
+
+    def shaped(self, values: Array, dtype: Any = None, per_problem: bool = False) -> Array:
+        """As `full`, but as a result. With `per_problem`, `values` come without their last axis."""
+        shaped = self.full(values[..., None] if per_problem else values)
+        if self.vectors or (per_problem and not self.own_rows):
+            shaped = shaped[..., 0]
+        shaped = shaped.astype(dtype or self.dtype, copy=shaped.size != values.size)
+        return shaped[()] if isinstance(shaped, np.ndarray) and shaped.ndim == 0 else shaped

@@ -1,0 +1,188 @@
+"""The sums over rows behind robust covariances.
+
+The covariance is P meat P', and the meat is summed over whitened rows z = x P. Those are
+orthonormal, so rounding errors grow with kappa where the textbook sandwich has kappa squared.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gpulsq.backend.devices import as_array, backend_of
+from gpulsq.backend.protocol import Array, Backend, Tile
+from gpulsq.errors import InputError, ShapeError
+from gpulsq.operand import cut
+from gpulsq.problem import FLOAT64, numeric_array, without_absent_rows
+from gpulsq.regression.clusters import ClusterTotals
+
+KINDS = ("classical", "HC0", "HC1", "HC2", "HC3", "HAC", "cluster")
+# Within this of one, a leverage counts as one: 1 - h would have four digits or fewer.
+LEVERAGE_MARGIN = 1e-9
+# Tiles for clusters are this many times longer, so that each holds several rows of a cluster.
+CLUSTER_STRETCH = 8
+
+
+def covariance_kind(cov: Any, clustered: bool) -> str:
+    """One of KINDS, from the user's `cov` and whether there is a `cluster`."""
+    if not isinstance(cov, str) or cov not in KINDS:
+        raise InputError(f"cov={cov!r} is not known. Use one of {KINDS}.")
+    if clustered and cov not in ("classical", "cluster"):
+        raise InputError(f"cluster is a covariance of its own. Leave out cov={cov!r}, or cluster.")
+    if cov == "cluster" and not clustered:
+        raise InputError("cov='cluster' needs the clusters' labels. Pass cluster=.")
+    return "cluster" if clustered else cov
+
+
+@dataclass(frozen=True)
+class SandwichSums:
+    """The sums of some rows. Those of other rows, under the same fit, add to them."""
+
+    kind: str
+    meat: Array | None = None  # (m, k, d, d)
+    blind: Array | None = None  # (m, d, d): the sum of z z' over rows of leverage one
+    # For each way, and then for their cells: k d unwhitened scores and the count of rows.
+    ways: tuple[ClusterTotals, ...] = ()
+
+    def __add__(self, other: "SandwichSums") -> "SandwichSums":
+        if (self.kind, len(self.ways)) != (other.kind, len(other.ways)):
+            raise InputError("These sums are for different covariances, and cannot be added.")
+        return SandwichSums(
+            self.kind,
+            None if self.meat is None else self.meat + other.meat,
+            None if self.blind is None else self.blind + other.blind,
+            tuple(one + two for one, two in zip(self.ways, other.ways, strict=True)),
+        )
+
+    def finish(self, whitener: Array, nobs: Array, df: Array) -> tuple[Array, Array | None]:
+        """The meat with its small-sample correction, and the least number of clusters of a way.
+
+        `df` is NaN where there are no residual degrees of freedom, and then so is the meat.
+        """
+        backend = backend_of(whitener)
+        xp, (members, columns, _) = backend.xp, whitener.shape
+        if not self.ways:
+            factor = nobs / df if self.kind == "HC1" else df / df
+            return self.meat * factor[:, None, None, None], None
+        meat: Array = 0.0
+        fewest = None
+        # Cameron, Gelbach and Miller: add the two ways, and subtract their cells.
+        for way, sign in zip(self.ways, (1, 1, -1), strict=False):
+            totals = way.merged().totals
+            count = (totals[:, :, -1] > 0).sum(axis=1)
+            fewest = count if fewest is None else xp.minimum(fewest, count)
+            factor = xp.where(count > 1, sign * count / (count - 1) * (nobs - 1) / df, xp.nan)
+            shape = (members, totals.shape[1], (totals.shape[2] - 1) // max(1, columns), columns)
+            scores = totals[:, :, :-1].reshape(shape).swapaxes(1, 2) @ whitener[:, None]
+            meat = meat + grams(backend, scores) * factor[:, None, None, None]
+        return meat, fewest
+
+
+def sandwich_sums(
+    kind: str,
+    X: Any,
+    y: Any,
+    coef: Array,
+    whitener: Array,
+    *,
+    intercept: bool = True,
+    weights: Any = None,
+    cluster: tuple[Any, ...] = (),
+    drop: bool = False,
+) -> SandwichSums:
+    """The sums of one block of rows, which may be empty, on the device of `coef`.
+
+    X is (rows, d - intercept), y is (rows,) or (rows, k), and weights are (rows,). `coef` is
+    (1, d, k) and `whitener` is (1, d, d); or, for targets with rows of their own, they are
+    (k, d, 1) and (k, d, d), and weights may be (rows, k). `drop` leaves out rows with a NaN.
+    """
+    if covariance_kind(kind, bool(cluster)) != kind or kind in ("classical", "HAC"):
+        raise InputError(f"cov={kind!r} cannot be summed over blocks. Use HC0 to HC3, or cluster.")
+    backend = backend_of(coef)
+    xp, (members, columns, targets) = backend.xp, coef.shape
+    X, y = numeric_array(X, "X"), numeric_array(y, "y")
+    y = y[:, None] if y.ndim == 1 else y
+    if X.shape != (len(y), columns - intercept) or y.shape[1] != members * targets:
+        raise ShapeError(f"X {X.shape} and y {y.shape} do not suit coefficients {coef.shape}.")
+    if weights is not None:
+        weights = numeric_array(weights, "weights")
+        weights = weights[None, :, None] if weights.ndim == 1 else weights.T[:, :, None]
+    inputs = (X[None], y[None] if members == 1 else y.T[:, :, None], weights)
+    labels = tuple(map(as_array, cluster))
+
+    def work(rows: slice) -> SandwichSums:
+        a, b, w = (
+            None if part is None else backend.load(backend.place(part[:, rows]), FLOAT64)
+            for part in inputs
+        )
+        if intercept:
+            a = xp.concatenate([xp.ones((1, rows.stop - rows.start, 1)), a], axis=2)
+        tile = without_absent_rows(Tile(a, b, w), drop, xp)
+        return tile_sums(kind, tile, coef, whitener, tuple(some[rows] for some in labels))
+
+    with backend.session():
+        runs = cut(len(y), tile_rows(backend, kind, columns, targets) // members)
+        return backend.fold(work, runs, SandwichSums.__add__)
+
+
+def tile_rows(backend: Backend, kind: str, columns: int, targets: int) -> int:
+    if kind in ("cluster", "HAC"):
+        stretch = CLUSTER_STRETCH if kind == "cluster" else 1
+        return max(64, stretch * backend.tile_elements // (columns * targets + 1))
+    return max(64, 2 * columns, backend.tile_elements // (columns + targets + 1))
+
+
+def tile_sums(
+    kind: str, tile: Tile, coef: Array, whitener: Array, labels: tuple[Array, ...] = ()
+) -> SandwichSums:
+    """The sums of a tile that has any intercept's column, and zeros in its absent rows."""
+    backend = backend_of(coef)
+    xp, (a, b, weights) = backend.xp, tile
+    residual = b - a @ coef
+    if weights is not None:
+        residual = residual * weights
+    if kind == "cluster":
+        members, rows, targets = residual.shape
+        values = xp.empty((members, rows, targets * a.shape[2] + 1))
+        scores = values[:, :, :-1].reshape(members, rows, targets, a.shape[2])
+        xp.multiply(residual[:, :, :, None], a[:, :, None, :], out=scores)
+        values[:, :, -1] = 1.0 if weights is None else weights[:, :, 0] != 0
+        ways = [(some,) for some in labels] + [labels] * (len(labels) == 2)
+        return SandwichSums(kind, ways=tuple(ClusterTotals.of(way, values) for way in ways))
+
+    z, blind = a @ whitener, None
+    if kind in ("HC2", "HC3"):
+        room = 1 - leverage(backend, z, weights)
+        alone = room <= LEVERAGE_MARGIN
+        residual = xp.where(alone, 0.0, residual / (room if kind == "HC3" else xp.sqrt(room)))
+        blind = xp.zeros(whitener.shape)
+        if alone.any():
+            blind = backend.gram(z * (alone if weights is None else alone * xp.sqrt(weights)))
+    return SandwichSums(kind, _weighted_grams(backend, z, residual), blind)
+
+
+def leverage(backend: Backend, z: Array, weights: Array | None) -> Array:
+    """(m, rows, 1), from whitened rows."""
+    squares = backend.squares(z.swapaxes(1, 2))[:, :, None]
+    return squares if weights is None else squares * weights
+
+
+def grams(backend: Backend, scores: Array) -> Array:
+    """(m, k, rows, d) -> (m, k, d, d)."""
+    members, targets, rows, columns = scores.shape
+    found = backend.gram(scores.reshape(members * targets, rows, columns))
+    return found.reshape(members, targets, columns, columns)
+
+
+def _weighted_grams(backend: Backend, z: Array, residual: Array) -> Array:
+    """For each target, the sum of residual^2 z z'. Overwrites z."""
+    (members, _, columns), targets = z.shape, residual.shape[2]
+    if targets == 1:
+        z *= residual
+        return backend.gram(z)[:, None]
+    if targets < 4:
+        return grams(backend, z[:, None] * residual.swapaxes(1, 2)[:, :, :, None])
+    # The targets share the products of z's columns, so that all their sums are a few matmuls.
+    meat, squares = backend.xp.empty((members, targets, columns, columns)), residual * residual
+    for j in range(columns):
+        found = backend.inner(squares, z[:, :, j:] * z[:, :, j : j + 1])
+        meat[:, :, j, j:] = meat[:, :, j:, j] = found
+    return meat
