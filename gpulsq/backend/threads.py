@@ -1,7 +1,7 @@
 """CPU threads: our own pool for blocks that fit in cache, or the BLAS's for large matrices.
 
 The BLAS's thread count is process-wide and changes its rounding. So callers that want it at one
-thread and callers that want it left alone take turns, and the last one out restores it.
+thread and callers that want it on every usable core take turns, and the last one out restores it.
 """
 
 import contextvars
@@ -14,6 +14,7 @@ from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
+from gpulsq.backend.cores import usable_cores
 from gpulsq.backend.protocol import Item, Part
 
 RUNS_PER_WORKER = 8  # enough to even out a slow thread; each run keeps one partial result alive
@@ -47,9 +48,8 @@ class _Turns:
             finally:
                 self.waiting[own_threads] -= 1
             if not self.holders:
-                self.own_threads, self.workers = own_threads, 1
-                if own_threads:
-                    self.hold_blas()
+                self.own_threads = own_threads
+                self.hold_blas()
             self.holders += 1
             return self.workers
 
@@ -63,11 +63,13 @@ class _Turns:
     def hold_blas(self) -> None:
         if self.libraries is None:
             self.libraries = ThreadpoolController().select(user_api="blas").lib_controllers
-        self.saved = [(library, library.num_threads) for library in self.libraries]
+        counts, cores = [library.num_threads for library in self.libraries], usable_cores()
         # The user's limit on the BLAS (OMP_NUM_THREADS, threadpoolctl) is our limit too.
-        self.workers = min([usable_cores(), *(count for _, count in self.saved)])
+        self.workers = min([cores, *counts]) if self.own_threads else 1
+        most = 1 if self.own_threads else cores  # the BLAS knows nothing of a CPU quota
+        self.saved = [pair for pair in zip(self.libraries, counts, strict=True) if pair[1] > most]
         for library, _ in self.saved:
-            library.set_num_threads(1)
+            library.set_num_threads(most)
 
     def release_blas(self) -> None:
         for library, count in self.saved:
@@ -87,12 +89,6 @@ def _start_afresh() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_start_afresh)
-
-
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 @contextmanager
