@@ -105,7 +105,7 @@ class Factor:
         problem, backend = self._problem, self._problem.backend
         with backend.session(problem.order):
             self._check_unchanged()
-            a, _ = replace(self._system, masked=True).weighted(slice(0, problem.rows))
+            a, _ = self._system.weighted(slice(0, problem.rows))
             if not backend.xp.isfinite(a).all():
                 raise NonFiniteError("A is not finite, so it has no SVD. Use missing='drop'.")
             if a.size:

@@ -37,23 +37,36 @@ def cut(count: int, most: int) -> list[slice]:
 class Operand:
     """An array with axes (*members, rows, *columns), read as if they were three.
 
-    Member axes of length one are broadcast to `members`, the full shape.
+    Axes of length one are broadcast to the full shapes, `members` and, if given, `columns`.
     """
 
     def __init__(
-        self, array: Array, members: tuple[int, ...], backend: Backend, dtype: np.dtype[Any]
+        self,
+        array: Array,
+        members: tuple[int, ...],
+        backend: Backend,
+        dtype: np.dtype[Any],
+        columns: tuple[int, ...] | None = None,
     ) -> None:
         self.backend, self.dtype = backend, dtype
         axis = len(members)
-        own, rows, columns = array.shape[:axis], array.shape[axis], array.shape[axis + 1 :]
+        own, rows, own_columns = array.shape[:axis], array.shape[axis], array.shape[axis + 1 :]
+        columns = columns or own_columns
         self.shared = math.prod(own) == 1
         self.shape = (math.prod(members), rows, math.prod(columns))
-        self.flat = array.size == 0 or (
-            (self.shared or (own == members and _merges(array, range(axis))))
-            and _merges(array, range(axis + 1, array.ndim))
+        self.flat = (
+            array.size == 0
+            or 0 in self.shape
+            or (
+                (self.shared or (own == members and _merges(array, range(axis))))
+                and own_columns == columns
+                and _merges(array, range(axis + 1, array.ndim))
+            )
         )
         if self.flat:
-            self.array = array.reshape(math.prod(own), rows, math.prod(columns))
+            self.array = array.reshape(
+                math.prod(own), rows, math.prod(columns if rows == 0 else own_columns)
+            )
         else:
             self.array = array.transpose(*range(axis), *range(axis + 1, array.ndim), axis)
             self.member_shape, self.column_shape = members, columns

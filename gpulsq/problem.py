@@ -132,23 +132,31 @@ class Arrays(Source):
         return Tile(a, self.b.read(members, rows, targets), weights)
 
 
-def without_absent_rows(tile: Tile, drop: bool, xp: Any) -> Tile:
-    """Zeros in the rows that do not exist: those of weight zero and, if `drop`, those with a NaN.
+def row_weights(tile: Tile, drop: bool, xp: Any) -> Array:
+    """The weights, with zero, if `drop`, for a row that holds a NaN.
 
-    A NaN in b counts only where there is one target: the gate makes each target with gaps a
-    problem of its own.
+    A NaN in b counts only where there is one target: each target with gaps is a member of its own.
     """
     a, b, weights = tile
     if weights is None:
-        if not drop:
-            return tile
         weights = xp.ones((1, a.shape[1], 1))
+    if not drop:
+        return weights
+    absent, gaps = xp.isnan(weights), xp.isnan(a)
+    if xp is not np or gaps.any():  # asking is cheap on the host, but makes a GPU wait
+        absent = absent | gaps.any(axis=2, keepdims=True)
+    return xp.where(absent | xp.isnan(b) if b.shape[2] == 1 else absent, 0.0, weights)
+
+
+def without_absent_rows(tile: Tile, drop: bool, xp: Any) -> Tile:
+    """Zeros in the rows that do not exist, whatever they held."""
+    if tile.weights is None and not drop:
+        return tile
+    weights = row_weights(tile, drop, xp)
     present = weights != 0
-    if drop:
-        present = present & ~xp.isnan(weights) & ~xp.isnan(a).any(axis=2, keepdims=True)
-        if b.shape[2] == 1:
-            present = present & ~xp.isnan(b)
-    return Tile(*(xp.where(present, part, 0.0) for part in (a, b, weights)))
+    if xp is np and present.all():
+        return tile._replace(weights=weights)
+    return Tile(xp.where(present, tile.a, 0.0), xp.where(present, tile.b, 0.0), weights)
 
 
 class Problem:
@@ -198,7 +206,7 @@ class Problem:
         self.backend: Backend = placed_as.backend if placed_as else chosen
         with self.backend.session(self.order):
             self._placed = {name: self.backend.place(view) for name, view in aligned.items()}
-            self._check_weights()
+            self.may_lack_rows = self._least_weight() == 0 or options.missing == "drop"
         designs = [view for name, view in self._placed.items() if name != "b"]
         axes = range(len(self.axes))
         self._arrange(
@@ -299,18 +307,24 @@ class Problem:
                 break
         return blocks
 
-    def _check_weights(self) -> None:
-        if "weights" in self.inputs and self.backend.fold(
-            lambda block: (self.backend.load(block, FLOAT64) < 0).any(),
-            self._blocks("weights"),
-            lambda one, other: one | other,
-        ):
+    def _least_weight(self) -> float:
+        """Ignoring NaN, and no more than 1. A negative one is refused."""
+        if "weights" not in self.inputs or not self._placed["weights"].size:
+            return 1.0
+        backend = self.backend
+
+        def least(block: Array) -> Array:
+            return backend.xp.fmin(backend.load(block, FLOAT64), 1.0).min()
+
+        found = float(backend.fold(least, self._blocks("weights"), backend.xp.minimum))
+        if found < 0:
             weights = self.inputs["weights"]
             where = np.unravel_index(int((weights < 0).argmax()), weights.shape)
             raise InputError(
                 f"weights{_subscript(where)} is negative. Weights multiply squared residuals, so "
                 "they must be zero or more; use zero to leave a row out."
             )
+        return found
 
     def separate_targets(self) -> None:
         """Make every target a member: target t of member m becomes member m * k + t."""
@@ -321,8 +335,15 @@ class Problem:
         placed, axes = self._placed, self.axes
         members = tuple(self.axes[axis] for axis in self.member_axes)
         order = (*self.member_axes, len(axes), *self.target_axes, len(axes) + 1)
+        targets = (*(self.axes[axis] for axis in self.target_axes), 1)
         operands = {
-            name: Operand(view.transpose(order), members, self.backend, working_type(view.dtype))
+            name: Operand(
+                view.transpose(order),
+                members,
+                self.backend,
+                working_type(view.dtype),
+                targets if name == "b" else None,
+            )
             for name, view in placed.items()
         }
         self.source = Arrays(operands["A"], operands["b"], operands.get("weights"), self.intercept)

@@ -131,6 +131,14 @@ def test_every_other_member_has_a_zero_first_column(device, count):
         assert_array_equal(getattr(first, name), getattr(second, name))
 
 
+@pytest.mark.parametrize("rows", [12, 0])
+def test_a_repeated_matrix_with_one_b_repeats_the_answer(device, rows):
+    A, b = gaussian((rows, 3)), gaussian(rows, seed=1)
+    repeated = device.xp.broadcast_to(device.put(A), (5, rows, 3))
+    x = device.get(solve(repeated, device.put(b)).x)
+    np.testing.assert_allclose(x, np.tile(np.linalg.lstsq(A, b)[0], (5, 1)), atol=1e-13)
+
+
 def test_weights_broadcast_over_a_shared_matrix(device):
     A, b, weights = gaussian((1, 16, 4)), gaussian((5, 16), seed=1), row_weights((5, 16))
     stack = np.repeat(A, 5, axis=0)

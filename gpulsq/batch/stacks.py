@@ -42,7 +42,7 @@ def find_answer(problem: Problem) -> Answer:
         rest = backend.nonzero(gaps[0])
     problem.separate_targets()
     answer.separate_targets()
-    auto.solve(System.whole(problem, problem.source, masked=True).select(rest), answer)
+    auto.solve(System.whole(problem, problem.source).select(rest), answer)
     return answer
 
 

@@ -85,7 +85,7 @@ def _checked(window: Any, min_rows: Any, problem: Problem) -> tuple[int, int]:
 def _survey(problem: Problem) -> tuple[Array, Array | None]:
     """(members, n): the rows that exist; and, if any do, those that hold a huge or tiny number."""
     backend, xp = problem.backend, problem.backend.xp
-    whole = System.whole(problem, problem.source, masked=True)
+    whole = System.whole(problem, problem.source)
     present, extreme = (xp.full(whole.shape[:2], start) for start in (True, False))
 
     def look(block: tuple[Index, slice]) -> None:

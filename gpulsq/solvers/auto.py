@@ -10,7 +10,7 @@ from gpulsq.solvers import ladder, survey, svd, wide
 from gpulsq.solvers.answer import Answer
 from gpulsq.solvers.factorization import Part
 from gpulsq.solvers.refine import FEW_TARGETS, Goal, refine
-from gpulsq.solvers.system import TILE_STRETCH, System
+from gpulsq.solvers.system import System, largest_tile
 
 LEAST_TARGETS = 640  # in a piece, so that its matmuls run at full rate
 
@@ -19,7 +19,7 @@ def pieces(system: System) -> list[Index]:
     """Runs of members whose tiles and factors are of bounded size together."""
     members, rows, columns, targets = system.shape
     size = (rows + min(rows, columns)) * (columns + min(targets, _targets_at_once(system)))
-    return cut(members, TILE_STRETCH * system.backend.tile_elements // 4 // max(1, size))
+    return cut(members, largest_tile(system.backend) // 4 // max(1, size))
 
 
 def _targets_at_once(system: System) -> int:
@@ -56,7 +56,7 @@ def _solve_fused(system: System, answer: Answer) -> System:
         left[run] = xp.isnan(solved.cond)
 
     size = rows * (targets + columns * (not system.source.shares_design)) + columns * targets
-    at_once = TILE_STRETCH * backend.tile_elements // 2 // size
+    at_once = largest_tile(backend) // 2 // size
     backend.each(solve_piece, cut(members, max(at_once, 32)))
     system = system.select(backend.nonzero(left))
     answer.forget(system.members)
@@ -111,8 +111,6 @@ def _solve_targets(system: System, part: Part) -> tuple[Array, Array]:
     moments = system.find_moments()
     finite: Any = None
     if not survey.in_range(moments.squares).all():
-        if survey.needs_mask(system, moments.squares):
-            return _solve_targets(replace(system, masked=True, moments=None), part)
         scales, finite = survey.target_scales(system, moments.squares)
         if scales is not None:
             system = replace(system, b_scale=scales, moments=None)

@@ -25,8 +25,6 @@ def factorize(system: System) -> list[Part]:
 def first_pass(system: System, use_gram: bool) -> tuple[System, Array | None]:
     """The finite members, in range and with their norms; and their Gram matrices, if wanted."""
     xp = system.backend.xp
-    if use_gram and survey.may_have_gaps(system) and system.gram_kernels():
-        system = replace(system, masked=True)  # the kernel's sums would not show that it is needed
 
     def sums(system: System) -> tuple[System, Array | None, Array]:
         if not use_gram:
@@ -36,8 +34,6 @@ def first_pass(system: System, use_gram: bool) -> tuple[System, Array | None]:
 
     system, gram, squares = sums(system)
     if not survey.in_range(squares).all():
-        if survey.needs_mask(system, squares):
-            return first_pass(replace(system, masked=True), use_gram)
         scales, finite = survey.column_scales(system, squares)
         if scales is not None:
             penalty = None if system.penalty is None else system.penalty * scales * scales

@@ -151,7 +151,7 @@ class _Judge:
         return rss, error, progress, need
 
     def _for_each_entry(self, goal: Array, x: Array, size: Array) -> Array:
-        if not self.goal.each_entry:
+        if not self.goal.each_entry or not x.size:
             return goal
         xp = self.system.backend.xp
         share = xp.abs(x * self.system.norms[:, :, None]).min(axis=1) / size

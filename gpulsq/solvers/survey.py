@@ -1,7 +1,7 @@
 """A closer look at data whose sums of squares came out NaN, infinite, huge or tiny.
 
-Ordinary data never comes here. The causes are a row that does not exist but holds a NaN, a
-non-finite entry, a column of zeros, and units so extreme that they need a power of two.
+Ordinary data never comes here. The causes are a non-finite entry, a column of zeros, and
+units so extreme that they need a power of two.
 """
 
 from dataclasses import replace
@@ -17,17 +17,6 @@ from gpulsq.solvers.system import System
 
 def in_range(squares: Array) -> Array:
     return (squares >= thresholds.SMALLEST_SQUARE) & (squares <= thresholds.LARGEST_SQUARE)
-
-
-def may_have_gaps(system: System) -> bool:
-    return system.problem.options.missing == "drop" or "weights" in system.problem.inputs
-
-
-def needs_mask(system: System, squares: Array) -> bool:
-    """Whether non-finite sums may come from rows that do not exist, and were read as they are."""
-    if system.masked or not may_have_gaps(system):
-        return False
-    return not system.backend.xp.isfinite(squares).all()
 
 
 def column_scales(system: System, squares: Array) -> tuple[Array | None, Array]:

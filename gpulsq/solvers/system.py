@@ -11,14 +11,18 @@ from gpulsq import thresholds
 from gpulsq.backend.protocol import Array, Backend, Kernels, Tile
 from gpulsq.doubled import Doubled
 from gpulsq.operand import Index, cut, length, within
-from gpulsq.problem import Problem, Source, without_absent_rows
+from gpulsq.problem import Problem, Source, row_weights, without_absent_rows
 from gpulsq.solvers.extended import Sliced, power_of_two
 
 # A tile has at least this many rows where memory allows, so that matmul outweighs adding it up.
 LEAST_TILE_ROWS = 512
-TILE_STRETCH = 16  # how far a tile may exceed the back end's size to get them
 KERNEL_TILE_ROWS = 1 << 15
 KERNEL_GRAM_WIDTH = 64  # d + k; past it the BLAS forms the Gram matrix as fast as the kernel
+
+
+def largest_tile(backend: Backend) -> int:
+    """The most numbers in a tile. One sized for a cache may stretch far; one for a card, little."""
+    return min(16 * backend.tile_elements, max(2 * backend.tile_elements, 1 << 20))
 
 
 class Moments(NamedTuple):
@@ -49,6 +53,7 @@ class System:
     @classmethod
     def whole(cls, problem: Problem, source: Source, **fields: Any) -> "System":
         members, _, _, targets = source.shape
+        fields.setdefault("masked", source is problem.source and problem.may_lack_rows)
         return cls(problem, source, slice(0, members), slice(0, targets), **fields)
 
     @property
@@ -85,8 +90,11 @@ class System:
 
     def row_runs(self, least_rows: int = LEAST_TILE_ROWS) -> list[slice]:
         _, rows, columns, targets = self.shape
-        fitting = self.backend.tile_elements / max(1, columns + targets)
-        return cut(rows, int(max(fitting, min(least_rows, TILE_STRETCH * fitting))))
+        width = max(1, columns + targets)
+        elements = max(
+            self.backend.tile_elements, min(least_rows * width, largest_tile(self.backend))
+        )
+        return cut(rows, elements // width)
 
     def factor_runs(self) -> list[slice]:
         """Tiles that are tall enough to repay handling a d x d result for each."""
@@ -98,15 +106,19 @@ class System:
         step = length(self.row_runs(KERNEL_TILE_ROWS)[-1]) + 7 & -8
         return [slice(first, min(first + step, rows)) for first in range(0, rows, step)]
 
+    def _targets_to_read(self, drop: bool) -> Index:
+        """A gap in a member's one target takes its row out of A, even in a pass over A alone."""
+        gaps_count = drop and not length(self.targets) and self.source.shape[3] == 1
+        return slice(0, 1) if gaps_count else self.targets
+
     def tile(self, rows: slice, for_kernel: bool = False) -> Tile:
         """The rows in this system's units. A kernel zeroes those that do not exist by itself."""
-        drop, targets = self.problem.options.missing == "drop", length(self.targets)
-        # A gap in a member's one target takes the row out of A too.
-        gaps_count = self.masked and drop and not targets and self.source.shape[3] == 1
-        tile = self.source.read(self.members, rows, slice(0, 1) if gaps_count else self.targets)
-        if self.masked and (gaps_count or not for_kernel):
+        drop = self.masked and self.problem.options.missing == "drop"
+        targets = self._targets_to_read(drop)
+        tile = self.source.read(self.members, rows, targets)
+        if self.masked and (targets is not self.targets or not for_kernel):
             tile = without_absent_rows(tile, drop, self.backend.xp)
-            tile = tile._replace(b=tile.b[:, :, :targets])
+            tile = tile._replace(b=tile.b[:, :, : length(self.targets)])
         a, b, weights = tile
         a = a if self.a_scale is None else a * self.a_scale[:, None, :]
         b = b if self.b_scale is None else b * self.b_scale[:, None, :]
@@ -153,11 +165,31 @@ class System:
             upper = sums[:, :columns, :columns]
             gram = xp.triu(upper) + xp.triu(upper, 1).swapaxes(1, 2)
             cross, squares = sums[:, :columns, columns:], sums[:, columns, columns:]
+        elif self.source.shares_design and self.a_scale is None and self.shape[0] > columns:
+            gram, cross, squares = self.total(self._shared_design_sums)
         else:
             gram, cross, squares = self.total(work, self.factor_runs())
         if self.penalty is not None:
             gram = gram + self.penalty[:, :, None] * xp.eye(columns)
         return gram, self._moments(cross, squares)
+
+    def _shared_design_sums(self, rows: slice) -> tuple[Array, ...]:
+        """For members that differ only in b and weights: all their Gram matrices are one matmul."""
+        backend, xp, (members, _, columns, targets) = self.backend, self.backend.xp, self.shape
+        drop = self.masked and self.problem.options.missing == "drop"
+        a, b, weights = self.source.read(self.members, rows, self._targets_to_read(drop))
+        weights = row_weights(Tile(a, b, weights), drop, xp) + xp.zeros((members, 1, 1))
+        b = xp.where(weights != 0, b, 0.0)[:, :, :targets]
+        # A row whose products are not finite must spoil only the members that weigh it.
+        sound = xp.isfinite(a * a).all(axis=2, keepdims=True)
+        a = xp.where(sound, a, 0.0)
+        products = (a.conj()[:, :, :, None] * a[:, :, None, :]).reshape(1, a.shape[1], -1)
+        products = xp.concatenate([products, ~sound], axis=2)
+        sums = backend.inner(weights.swapaxes(0, 2), products)[0]
+        gram = xp.where(sums[:, -1:] == 0, sums[:, :-1], xp.nan).reshape(members, columns, columns)
+        weighted = (b * weights).swapaxes(0, 1).reshape(1, a.shape[1], members * targets)
+        cross = backend.inner(a, weighted).reshape(columns, members, targets).swapaxes(0, 1)
+        return gram, cross, backend.squares(b * xp.sqrt(weights))
 
     def find_moments(self) -> Moments:
         def work(rows: slice) -> tuple[Array, ...]:

@@ -23,7 +23,6 @@ def factorize(system: System) -> tuple[list[Part], Array]:
     """The parts that this route can solve, and the members that it leaves."""
     backend, xp, problem = system.backend, system.backend.xp, system.problem
     count, rows, _, _ = system.shape
-    system = replace(system, masked=True)
     a, _, weights = system.without_targets().tile(slice(0, rows))
     a = xp.broadcast_to(a, (count, *a.shape[1:]))
     squares = backend.squares(a)

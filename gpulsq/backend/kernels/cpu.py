@@ -43,7 +43,7 @@ class CpuKernels:
         return Doubled(found[..., 0], found[..., 1])
 
     def gradient(self, tile: Tile, x: Doubled, limits: Limits) -> tuple[Doubled, Array]:
-        if len(tile.b) == 1 and tile.b.shape[2] >= LANES:  # a lane for each target
+        if len(x.high) == 1 and tile.b.shape[2] >= LANES:  # a lane for each target
             by_target = tile._replace(b=tile.b.swapaxes(0, 2))
             gradient, rss = self.gradient(by_target, x.apply(np.transpose), limits)
             return gradient.apply(np.transpose), rss.T
@@ -94,7 +94,7 @@ def _sums(tile: Tile, limits: Limits, *parts: int) -> Array:
 
 def _spread(tile: Tile) -> tuple[int, Tile]:
     """Cut a lone member's rows into a piece for each lane, padding them with zeros if need be."""
-    if len(tile.b) > 1:
+    if len(_inputs(tile)[0]) > 1:
         return 1, tile
     spare = -tile.a.shape[1] % LANES
 
