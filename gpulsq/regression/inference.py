@@ -70,13 +70,20 @@ def model_hypothesis(estimates: Estimates) -> tuple[Array, Array]:
     right = xp.concatenate([e.constant[:, :, None], e.coef], axis=2) / sizes
     sound = xp.isfinite(basis).all(axis=(1, 2)) & (e.rank > 0)
     identity = xp.eye(columns)
-    found = xp.linalg.solve(xp.where(sound[:, None, None], basis, identity), right)
+    found = _inverse(xp.where(sound[:, None, None], basis, identity)) @ right
     inside = (xp.arange(columns) < e.rank[:, None])[:, :, None]
     ones = found[:, :, :1] * inside
     ones = ones / xp.sqrt(e.backend.squares(ones))[:, None]
     ones = xp.where(e.has_constant[:, None, None], ones, 0.0)
     projector = identity * inside - ones * ones.swapaxes(1, 2)
     return projector, projector @ found[:, :, 1:]
+
+
+def _inverse(square: Array) -> Array:
+    backend, order = backend_of(square), square.shape[1]
+    identity = backend.xp.broadcast_to(backend.xp.eye(order), square.shape)
+    both = backend.qr_upper(backend.xp.concatenate([square, identity], axis=2))  # [R, Q']
+    return backend.invert_upper(both[:, :, :order]) @ both[:, :, order:]
 
 
 def wald(loadings: Array, departures: Array, meat: Array, blind: Array | None) -> Array:

@@ -32,6 +32,10 @@ class Layout:
         axes = (count, self.axes[-1])
         return Layout(axes, members, targets, self.vectors, self.own_rows, self.dtype)
 
+    def unsegmented(self) -> "Layout":
+        axes = ((), (0,)) if self.target_axes else ((0,), ())
+        return Layout(self.axes[1:], *axes, self.vectors, self.own_rows, self.dtype)
+
     def full(self, values: Array) -> Array:
         """(m, ..., k or 1) -> (*batch, ..., k), a view that may repeat itself."""
         xp, inner = backend_of(values).xp, values.shape[1:-1]
