@@ -1,5 +1,6 @@
 """Many small problems: stacks, gaps and weights per target, groups and windows."""
 
+import os
 from dataclasses import replace
 from functools import partial
 
@@ -7,8 +8,29 @@ from benchmarks import contenders as by
 from benchmarks import data
 from benchmarks.model import Case, Target
 
+
+@by.contender("gpulsq, fused kernel", "aside")
+def fused_kernel(data):
+    """An aside, so that a missing compiler skips it and it never serves as a yardstick."""
+    from gpulsq.backend.kernels import cuda
+
+    if reason := cuda.missing_compiler():
+        raise ImportError(reason)
+    call = by.ours("solve").prepare(data)
+
+    def run():
+        before = os.environ.get(cuda.SWITCH, "")
+        os.environ[cuda.SWITCH] = "1"
+        try:
+            return call.run()
+        finally:
+            os.environ[cuda.SWITCH] = before
+
+    return call._replace(run=run)
+
+
 ON_STACKS = (by.ours("solve"), by.torch_gels, by.normal_equations)
-ON_GPU = (by.ours("solve"), by.torch_gels, by.jax_lstsq, by.normal_equations)
+ON_GPU = (by.ours("solve"), fused_kernel, by.torch_gels, by.jax_lstsq, by.normal_equations)
 TOY_STACK, TOY_SERIES = (200, 32, 4), (6000, 4, 30)
 
 
@@ -27,7 +49,8 @@ def window_flops(n, d, window):
 
 def batch(name, build, shape, toy, contenders, flops, speedup):
     # There is one peer, and its time is the yardstick even where its answer is marked wrong.
-    targets = (Target(speedup, (contenders[1].name,)),)
+    peer = next(each for each in contenders if each.role == "peer")
+    targets = (Target(speedup, (peer.name,)),)
     return Case(name, build, shape, toy, contenders, flops, targets, workspace=lambda _: 256e6)
 
 

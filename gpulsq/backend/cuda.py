@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from gpulsq.backend import stacked_linalg as stacked
-from gpulsq.backend.protocol import Array, Item, Part
+from gpulsq.backend.kernels import cuda as fused
+from gpulsq.backend.protocol import Array, Item, Limits, Part, Solved, Tile
 from gpulsq.backend.stacked_linalg import abs_squared, adjoint
 from gpulsq.backend.transfer import Uploader, densely, distinct, wire_type
 from gpulsq.errors import DeviceError
@@ -51,6 +52,7 @@ class CudaBackend:
         self._syrk = importlib.import_module("cupy.cublas").syrk
         self._trsm = importlib.import_module("cupyx.scipy.linalg").solve_triangular
         self.card: str = self.xp.cuda.runtime.getDeviceProperties(index)["name"].decode()
+        self._fused = fused.FusedSolver(self.xp)
         with self.session():
             share = max(16, self.xp.cuda.Device().mem_info[1] // (8 * TILES_PER_CARD))
             self.tile_elements: int = min(LARGEST_TILE, 1 << share.bit_length() - 1)
@@ -145,13 +147,14 @@ class CudaBackend:
     ) -> Part:
         return functools.reduce(combine, map(work, items))
 
-    # No kernel of our own has passed on a card, so all work takes the libraries' route.
-
     def kernels(self, work: float) -> None:
         return None
 
-    def fused_solver(self, shape: tuple[int, int, int, int], work: float) -> None:
-        return None
+    def fused_solver(
+        self, shape: tuple[int, int, int, int], work: float
+    ) -> Callable[[Tile, Limits], Solved] | None:
+        # The work is zero for complex problems.
+        return self._fused if work and fused.is_chosen(shape) else None
 
     def _by_members(self, function: Callable[..., Any], *stacks: Array, workspace: int = 0) -> Any:
         """`function` on as many members at a time as the libraries take. Stacks of one are shared.

@@ -11,7 +11,7 @@ import numpy as np
 import scipy.special
 
 from tests.standin import array as arrays
-from tests.standin import linalg, names
+from tests.standin import kernels, linalg, names
 from tests.standin import machine as model
 from tests.standin.array import ndarray
 from tests.standin.machine import Machine, RaceError, StandInError, machine
@@ -112,6 +112,7 @@ def _build():
         | named(linalg.eigh, linalg.eigvalsh),
         "cupy.cublas": named(linalg.syrk),
         "cupy.cuda": named(model.Device, model.Stream, model.Event, model.MemoryPool)
+        | named(kernels.Module)
         | {"get_current_stream": lambda: machine.stream},
         "cupy.cuda.memory": named(model.OutOfMemoryError),
         "cupy.cuda.nvrtc": {"getVersion": lambda: (13, 0)},

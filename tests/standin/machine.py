@@ -81,6 +81,8 @@ class Event:
 
 
 class Device:
+    compute_capability = "90"
+
     def __init__(self, device=None):
         self.id = machine.device if device is None else int(device)
         self._outer = []

@@ -1,0 +1,97 @@
+"""What one thread of the fused CUDA kernel does: one whole problem, in double precision.
+
+This is plain Python around the functions of `per_problem`. The sizes of its matrices are constants,
+so that a compiler can unroll the loops over them and keep them in registers.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gpulsq.backend.kernels.per_problem import (
+    Matrix,
+    add_residual_squares,
+    add_row,
+    clear,
+    estimate_kappa,
+    factor,
+    judge,
+    load_rows,
+    select,
+    store,
+    substitute,
+)
+from gpulsq.backend.protocol import Limits
+
+Pointer = Any  # to doubles, with any integer as an index
+
+
+def read_row(source: Pointer, start: int, step: int, count: int, row: Matrix) -> None:
+    for j in range(count):
+        row[0, j] = source[start + j * step]
+
+
+def write(matrix: Matrix, height: int, width: int, member: int, target: Pointer) -> None:
+    for i in range(height):
+        for j in range(width):
+            target[(member * height + i) * width + j] = matrix[i, j]
+
+
+def specialized(cuda: Any, d: int, k: int) -> Callable[..., None]:
+    """The kernel for d columns and k targets. `cuda` gives thread numbers and local arrays."""
+    row_shape, sums_shape, work_shape = (1, d + k + 1), (d + 1, d + k), (2 * d + 4, d + k)
+
+    def solve_member(
+        a: Pointer, a_member: int, a_row: int, a_column: int,
+        b: Pointer, b_member: int, b_row: int, b_column: int,
+        weights: Pointer, weights_member: int, weights_row: int, weights_column: int,
+        x: Pointer, rss: Pointer, cond: Pointer, whitener: Pointer,
+        members: int, rows: int, limits: Limits,
+    ) -> None:  # fmt: skip
+        m = cuda.grid(1)
+        if m >= members:
+            return
+        own_a, own_b = cuda.local.array((1, d), np.float64), cuda.local.array((1, k), np.float64)
+        own_weight = cuda.local.array((1, 1), np.float64)
+        row = cuda.local.array(row_shape, np.float64)
+        sums = cuda.local.array(sums_shape, np.float64)
+        work = cuda.local.array(work_shape, np.float64)
+
+        def load(r: int, times_roots: bool) -> float:
+            read_row(a, m * a_member + r * a_row, a_column, d, own_a)
+            read_row(b, m * b_member + r * b_row, b_column, k, own_b)
+            if limits.weighted:
+                at = m * weights_member + r * weights_row
+                read_row(weights, at, weights_column, 1, own_weight)
+            return load_rows(own_a, own_b, own_weight, 0, 1, d, k, limits, times_roots, row)
+
+        clear(sums, d + 1, d + k)
+        magnitude = 0.0
+        for r in range(rows):
+            magnitude += load(r, False)
+            add_row(row, 0, d, k, sums, sums)
+        factor(sums, d, k, limits, work)
+        # In this order R's registers are free before its two scaled copies need theirs.
+        substitute(sums, d, k, limits, work)
+        gain, kappa = estimate_kappa(sums, d, limits, work)
+        x_right, rss_right = judge(sums, d, k, gain, magnitude, 1.0, limits, work)
+        cond[m] = select(x_right == 1.0, kappa, math.nan)
+
+        own_x, own_rss = cuda.local.array((d, k), np.float64), cuda.local.array((1, k), np.float64)
+        own_whitener = cuda.local.array((d, d), np.float64)
+        store(sums, d, k, limits, work, 0, own_x, own_rss, own_whitener)
+        write(own_x, d, k, m, x)
+        write(own_rss, 1, k, m, rss)
+        if limits.whiten:
+            write(own_whitener, d, d, m, whitener)
+        if x_right > rss_right:  # so close a fit that the sums have lost its rss
+            clear(work, 3, d + k)
+            for r in range(rows):
+                load(r, True)
+                add_residual_squares(row, 1, d, k, sums, work)
+            for t in range(k):
+                rss[m * k + t] = work[2, d + t]
+
+    return solve_member
