@@ -1,0 +1,115 @@
+"""The command's options."""
+
+import argparse
+import math
+from pathlib import Path
+from typing import Any
+
+from gpulsq import __version__
+from gpulsq.problem import METHODS, MISSING
+
+COVARIANCES = ("classical", "HC0", "HC1", "HC2", "HC3", "HAC")
+ENCODINGS = ("utf-8", "utf-16", "latin-1")  # those that DuckDB reads without an extension
+CHARACTER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
+
+EXIT_CODES = (
+    "Exit codes: 0 done; 2 wrong options; 3 unusable data; 4 a file cannot be read or written; "
+    "5 a device or an extra is not available; 6 not enough memory."
+)
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
+        prog="gpulsq", description="Fast, accurate least squares on files.", epilog=EXIT_CODES
+    )
+    top.add_argument("--version", action="version", version=f"gpulsq {__version__}")
+    commands = top.add_subparsers(dest="command", required=True)
+    for name, summary, add_options in (
+        ("fit", "fit a regression to CSV, TSV or Parquet files of any size", _fit),
+        ("solve", "solve A X = B for arrays in .npy files", _solve),
+        ("info", "show the device and the libraries in use", _info),
+    ):
+        add_options(commands.add_parser(name, help=summary, description=summary, epilog=EXIT_CODES))
+    return top
+
+
+def _fit(command: argparse.ArgumentParser) -> None:
+    command.add_argument("files", nargs="+", metavar="FILE", help="files or globs; text may be .gz")
+    names: dict[str, Any] = {"action": "append", "metavar": "A,B"}
+
+    add = command.add_argument_group("columns", "Separate names by commas, or repeat.").add_argument
+    add("-t", "--target", required=True, help="what to explain", **names)
+    add("-f", "--features", help="default: every column that has no other part", **names)
+    add("-x", "--exclude", default=[], help="columns that are not features", **names)
+    add("-w", "--weights", metavar="NAME", help="multiplies the squared residuals")
+    add("-g", "--group", metavar="NAME", help="one fit for each of its labels")
+    add("--cluster", default=[], help="labels to cluster the errors by", **names)
+
+    add = command.add_argument_group("model").add_argument
+    add("--no-intercept", dest="intercept", action="store_false", help="fit no constant term")
+    add("--cov", type=_covariance, choices=COVARIANCES, help="default: classical")
+    add("--lags", type=_count, metavar="N", help="for --cov HAC")
+    add("--ridge", type=_amount, default=0.0, metavar="X", help="penalty on all but the intercept")
+    add("--missing", choices=("raise", "drop"), default="raise", help="default: raise")
+    add("--device", help="cpu, cuda or cuda:N")
+
+    add = command.add_argument_group("text files").add_argument
+    add(
+        "--separator", "--sep", type=_character, metavar="C", help="default: , ; tab or |, as found"
+    )
+    add("--decimal", choices=(".", ","), metavar="C", help="the decimal mark: . (default) or ,")
+    add("--thousands", type=_character, choices=list(",.' "), metavar="C", help=", . ' or space")
+    add("--na", action="append", default=[], metavar="TEXT", help="another mark of a missing value")
+    add("--skip", type=_count, metavar="N", help="rows above the header (default: as found)")
+    add("--no-header", dest="header", action="store_false", help="name columns column1, column2...")
+    add("--encoding", type=str.lower, choices=ENCODINGS, default="utf-8", help="default: utf-8")
+
+    add = command.add_argument_group("output").add_argument
+    add("--json", action="store_true", help="print JSON in place of the summary")
+    add("-o", "--output", type=Path, metavar="FILE", help="the coefficients, as .csv or .parquet")
+    add("--plot", type=Path, metavar="FILE", help="diagnostics, as .png, .svg or .pdf")
+
+
+def _solve(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("A", help="(..., n, d)")
+    add("B", help="(..., n) or (..., n, k)")
+    add("-o", "--output", type=Path, required=True, metavar="X.npy", help="the solution")
+    add("-w", "--weights", metavar="W.npy", help="(..., n), or shaped like B")
+    add("--method", choices=METHODS, default="auto", help="default: auto")
+    add("--ridge", type=_amount, default=0.0, metavar="X", help="the penalty on |x|^2")
+    add("--missing", choices=MISSING, default="raise", help="what a NaN does (default: raise)")
+    add("--rcond", type=_amount, metavar="X", help="as in numpy.linalg.lstsq")
+    add("--precise", action="store_true", help="all the digits that the data hold")
+    add("--device", help="cpu, cuda or cuda:N")
+
+
+def _info(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _covariance(text: str) -> str:
+    return next((kind for kind in COVARIANCES if kind.lower() == text.lower()), text)
+
+
+def _character(text: str) -> str:
+    text = CHARACTER_NAMES.get(text, text)
+    if len(text) != 1 or not text.isascii() or text in '"\r\n\0':
+        raise argparse.ArgumentTypeError(f"give one ASCII character, tab or space, not {text!r}")
+    return text
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"give a whole number, zero or more, not {text!r}")
+    return int(text)
+
+
+def _amount(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise argparse.ArgumentTypeError(f"give a finite number, zero or more, not {text!r}")
+    return value

@@ -1,0 +1,69 @@
+"""DuckDB, kept to local files. Whatever comes from the user or a file is bound as a parameter."""
+
+import glob
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import duckdb
+
+from gpulsq.backend.cores import usable_cores
+from gpulsq.cli import arrow
+from gpulsq.cli.messages import CommandError, Exit
+
+Connection = duckdb.DuckDBPyConnection
+Failure = (duckdb.Error, arrow.StreamError)
+
+MOST_THREADS = 8  # each holds a row group or a block of text, so memory grows with them
+DEFAULT_BATCH_ROWS = 1 << 17  # DuckDB's own
+BATCH_NUMBERS = 1 << 22
+
+
+def connect() -> Connection:
+    connection = duckdb.connect(
+        config={
+            "threads": min(usable_cores(), MOST_THREADS),
+            # Every remote file system is an extension.
+            "autoinstall_known_extensions": False,
+            "autoload_known_extensions": False,
+            "allow_community_extensions": False,
+            "enable_external_file_cache": False,  # it would grow to the size of the file
+            "temp_directory": "",
+        }
+    )
+    connection.execute("SET enable_progress_bar = false")
+    return connection
+
+
+def rows(
+    connection: Connection, query: str, values: Mapping[str, Any] | None = None
+) -> list[tuple[Any, ...]]:
+    return connection.execute(query, _used(query, values or {})).fetchall()
+
+
+def stream(
+    connection: Connection, query: str, values: Mapping[str, Any], width: int
+) -> Iterator[arrow.Batch]:
+    """A query's rows, in the file's order."""
+    relation: Any = connection.sql(query, params=_used(query, values))
+    most = max(1, BATCH_NUMBERS // width)
+    # The public call has no batch size, and a default batch of a wide file takes gigabytes.
+    if most < DEFAULT_BATCH_ROWS and hasattr(type(relation), "_submit"):
+        return arrow.batches(relation._submit("stream", most).arrow_capsule())
+    return arrow.batches(relation.__arrow_c_stream__())
+
+
+def exact_path(connection: Connection, path: Path) -> str:
+    """What DuckDB, which takes every name for a glob or a URL, must be given to read this file."""
+    name = os.path.realpath(path)
+    pattern = glob.escape(name)
+    if name.encode(errors="replace").decode() != name or (
+        pattern != name and rows(connection, "FROM glob($name)", {"name": pattern}) != [(name,)]
+    ):
+        raise CommandError(Exit.FILE, f"DuckDB cannot open a file named {name!r}. Rename it.")
+    return pattern
+
+
+def _used(query: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if f"${name}" in query}

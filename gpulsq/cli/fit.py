@@ -1,0 +1,151 @@
+"""`gpulsq fit`: a regression on files, read in blocks."""
+
+import argparse
+import importlib.util
+import itertools
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from gpulsq.backend.devices import choose_backend
+from gpulsq.cli import engine, memory, paths, report
+from gpulsq.cli.columns import Roles, resolve, split_names
+from gpulsq.cli.dataset import Block, Dataset
+from gpulsq.cli.header import Dialect, tidy
+from gpulsq.cli.messages import CommandError, Exit, note, quoted
+from gpulsq.cli.notation import Notation
+from gpulsq.cli.plot import Sample
+from gpulsq.cli.tables import open_table
+from gpulsq.regression.results import Fit
+from gpulsq.streaming.chunks import Chunk, fit_chunks
+
+PROGRESS_DELAY = 0.5  # seconds; a small file shows no bar
+MOST_SUMMARIES = 20
+
+
+def run(options: argparse.Namespace) -> None:
+    _check_options(options)
+    inputs = paths.expand(options.files)
+    if options.output:
+        paths.check_output(options.output, inputs, (".csv", ".parquet"))
+    if options.plot:
+        paths.check_output(options.plot, inputs, (".png", ".svg", ".pdf"))
+    choose_backend({}, options.device, 0.0)
+    dataset = _open(options, inputs)
+    sample = Sample(options.intercept, options.missing) if options.plot else None
+    fit = _fit(options, dataset, sample)
+    if not fit.nobs.any():
+        raise _nothing_left(dataset)
+    for name, count in dataset.gaps.items():
+        if count:
+            note(
+                f"column {quoted(name)} is missing in {count:,} of {dataset.rows:,} rows: left out"
+            )
+    text = report.as_json(fit) if options.json else str(fit.summary(max_fits=MOST_SUMMARIES))
+    with ExitStack() as outputs:  # neither file appears unless both could be made
+        if options.output:
+            report.write_table(fit, outputs.enter_context(paths.replacing(options.output)))
+        if sample is not None:
+            sample.draw(fit, outputs.enter_context(paths.replacing(options.plot)))
+    print(text)
+
+
+def _check_options(options: argparse.Namespace) -> None:
+    for wrong, message in (
+        (options.cluster and options.cov, "--cluster chooses the covariance: leave out --cov."),
+        (options.lags is not None and options.cov != "HAC", "--lags needs --cov HAC."),
+        (options.features and options.exclude, "Give --features or --exclude, not both."),
+        (options.thousands == (options.decimal or "."), "--thousands must differ from --decimal."),
+        (options.plot and options.group, "--plot shows one fit, so it cannot go with --group."),
+    ):
+        if wrong:
+            raise CommandError(Exit.USAGE, message)
+    if options.plot and importlib.util.find_spec("matplotlib") is None:
+        raise CommandError(
+            Exit.UNAVAILABLE,
+            "--plot needs matplotlib, from the extra [plot]. In gpulsq's source folder, run: "
+            "pip install '.[plot]'",
+        )
+
+
+def _open(options: argparse.Namespace, inputs: list[Path]) -> Dataset:
+    markers = tuple(marker.strip() for marker in options.na)
+    notation = Notation(options.decimal or ".", options.thousands or "", markers)
+    dialect = Dialect(options.separator, options.encoding, options.skip, options.header)
+    sought = [name for name in (*map(tidy, options.target), *split_names(options.target)) if name]
+    connection = engine.connect()
+    tables = [open_table(connection, path, notation, dialect, sought) for path in inputs]
+    weights, group = (
+        [] if name is None else [tidy(name)] for name in (options.weights, options.group)
+    )
+    asked = Roles(
+        options.target, options.features, options.exclude, weights, group, options.cluster
+    )
+    roles = resolve(asked, tables, options.intercept)
+    order = len(roles.features or []) + options.intercept
+    memory.require(order, order * len(roles.targets), "Choose fewer columns with --features.")
+    for table in tables:
+        if options.decimal is None and (cell := table.doubtful(roles.numbers)):
+            raise CommandError(
+                Exit.DATA,
+                f"{table.path} has numbers such as {quoted(cell)}, whose point may mark decimals "
+                "or thousands. Pass --decimal '.', or else --decimal ',' --thousands '.'.",
+            )
+        if table.title_rows and options.skip is None:
+            note(f"{table.path}: skipped {table.title_rows} line(s) above the header")
+    return Dataset(tables, roles, options.missing, all_features=options.features is None)
+
+
+def _fit(options: argparse.Namespace, dataset: Dataset, sample: Sample | None) -> Fit:
+    passes = itertools.count(1)
+
+    def read() -> Iterator[Chunk]:
+        number = next(passes)
+        with tqdm(
+            desc=f"pass {number}",
+            total=dataset.rows or sum(table.row_count or 0 for table in dataset.tables) or None,
+            unit=" rows",
+            unit_scale=True,
+            delay=PROGRESS_DELAY,
+            leave=False,
+            disable=not sys.stderr.isatty(),
+        ) as bar:
+            for block in dataset.blocks(bar.update):
+                chunk = _chunk(block, dataset.roles, dataset.single)
+                if sample is not None and number == 1:
+                    sample.add(chunk)
+                yield chunk
+
+    return fit_chunks(
+        read,
+        names=dataset.roles.features or [],
+        targets=dataset.roles.targets,
+        intercept=options.intercept,
+        cov=options.cov or "classical",
+        lags=options.lags,
+        ridge=options.ridge,
+        missing=options.missing,
+        device=options.device,
+    )
+
+
+def _nothing_left(dataset: Dataset) -> CommandError:
+    why = "every row has a missing value or weight zero"
+    if name := max(dataset.gaps, key=dataset.gaps.__getitem__, default=None):
+        why += f". Column {quoted(name)} is missing in {dataset.gaps[name]:,} of {dataset.rows:,}"
+    return CommandError(Exit.DATA, f"There are no rows to fit: {why}.")
+
+
+def _chunk(block: Block, roles: Roles, single: bool) -> Chunk:
+    d, k = len(roles.features or []), len(roles.targets)
+    return Chunk(
+        block.numbers[:, :d].astype(np.float32 if single else np.float64, copy=False),
+        block.numbers[:, d : d + k],
+        block.numbers[:, d + k] if roles.weights else None,
+        block.labels[0] if roles.group else None,
+        tuple(block.labels[len(roles.group) :]),
+    )

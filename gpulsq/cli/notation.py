@@ -1,0 +1,111 @@
+"""How numbers and missing values are written in text: the SQL that reads them, and why it fails."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+# For numbers only: as a label, NA is Namibia.
+MISSING_MARKERS = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none")
+MINUS = "\N{MINUS SIGN}"
+SPACES = " \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
+APOSTROPHES = "'\N{RIGHT SINGLE QUOTATION MARK}"
+
+_NUMBER = re.compile(rf"[-+{MINUS}]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+
+
+def looks_numeric(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell.strip()))
+
+
+def _grouped(thousands: str, decimal: str) -> str:
+    """A pattern for 1,234,567.8 and, as in India, 12,34,567.8."""
+    mark = f"[{thousands}]"
+    return rf"[-+{MINUS}]?[1-9]\d{{0,2}}({mark}\d\d)*({mark}\d\d\d)+([{decimal}]\d*)?"
+
+
+def ambiguous_points(rows: Iterable[list[str]], width: int) -> dict[int, str]:
+    """A cell such as 1.234 for each column that has one, unless a cell such as 1.5 settles it."""
+    grouped, doubts = re.compile(_grouped(".", ",")), {}
+    for row in rows:
+        for position, cell in enumerate(map(str.strip, row[:width])):
+            if "." in cell and looks_numeric(cell):
+                if not grouped.fullmatch(cell):
+                    return {}
+                doubts[position] = cell
+    return doubts
+
+
+@dataclass(frozen=True)
+class Notation:
+    decimal: str = "."
+    thousands: str = ""
+    markers: tuple[str, ...] = ()  # the user's own for a missing value
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        marks = next((kind for kind in (SPACES, APOSTROPHES) if self.thousands in kind), None)
+        marks = marks or self.thousands
+        return {
+            "minus": MINUS,
+            "usual": list(MISSING_MARKERS),
+            "markers": list(self.markers),
+            "sentinels": [
+                float(marker.replace(",", ".").replace(MINUS, "-"))
+                for marker in self.markers
+                if looks_numeric(marker)
+            ],
+            "marks": marks,
+            "grouped": _grouped(marks, self.decimal),
+        }
+
+    def from_text(self, column: str) -> str:
+        """SQL for a text column as DOUBLE: NaN where it is missing, infinite where it is text."""
+        trimmed = f"trim({column})"
+        bare = trimmed
+        if self.thousands:  # DuckDB's own option drops the mark wherever it is: 1,5 would be 15
+            bare = (
+                f"CASE WHEN regexp_full_match({trimmed}, $grouped) "
+                f"THEN translate({trimmed}, $marks, '') ELSE {trimmed} END"
+            )
+        missing = f"{column} IS NULL OR list_contains($usual, lower({trimmed}))"
+        if self.markers:
+            missing += f" OR list_contains($markers, {trimmed})"
+        tidied = f"replace({bare}, $minus, '-')"
+        # Each argument is evaluated only for the cells that those before it could not read.
+        return self.from_number(
+            f"coalesce({self._cast(column)}, CASE WHEN {missing} THEN 'nan'::DOUBLE END, "
+            f"{self._cast(tidied)}, 'inf'::DOUBLE)"
+        )
+
+    def from_number(self, number: str) -> str:
+        if not any(map(looks_numeric, self.markers)):
+            return number
+        return f"CASE WHEN list_contains($sentinels, {number}) THEN NULL ELSE {number} END"
+
+    def label(self, column: str) -> str:
+        """SQL for a column as text, which is empty where it is missing."""
+        text = f"coalesce(trim({column}::VARCHAR), '')"
+        if not self.markers:
+            return text
+        return f"CASE WHEN list_contains($markers, {text}) THEN '' ELSE {text} END"
+
+    def _cast(self, text: str) -> str:
+        if self.decimal == ",":  # a point must then fail, not be read as a decimal mark too
+            text = f"replace(replace({text}, '.', '!'), ',', '.')"
+        return f"TRY_CAST({text} AS DOUBLE)"
+
+    def advice(self, cell: str) -> str | None:
+        """The options under which a cell that could not be read would be a number."""
+        cell, ways = cell.strip(), []
+        for decimal, other in (".,", ",."):
+            option = f"--decimal '{decimal}'"
+            if decimal != self.decimal and looks_numeric(cell) and other not in cell:
+                ways.append(option)
+            for marks in (other, SPACES, APOSTROPHES):
+                if re.fullmatch(_grouped(marks, decimal), cell):
+                    both = f'{option} --thousands "{marks[0]}"'
+                    ways.append(
+                        both if decimal != self.decimal else both.removeprefix(option + " ")
+                    )
+        return f"If it is one, pass {' or else '.join(ways)}." if ways else None

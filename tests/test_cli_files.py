@@ -1,0 +1,230 @@
+"""Untidy files give the clean file's answer, or a message that names the cause."""
+
+import gzip
+import json
+import os
+from pathlib import Path
+
+import duckdb
+import numpy as np
+import pytest
+
+from gpulsq.cli import engine, main
+from gpulsq.cli.messages import Exit
+
+ROWS = "1,0.5,2.25\n2,-1.5,3\n3,1234.5,8\n4,2,-1\n5,7.25,4.5\n"
+CLEAN = "a,b,y\n" + ROWS
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Fits y on some files. Gives the statistics, or the exit code and the message."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(content, *options, name="data.csv"):
+        if content is not None:
+            Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        code = main(["fit", name, "-t", "y", "--json", *options])
+        out, run.err = capsys.readouterr()
+        assert bool(out) == (code == 0)
+        return (code, run.err) if code else json.loads(out)["y"]
+
+    return run
+
+
+def parquet(name, query):
+    duckdb.connect().execute(f"COPY ({query}) TO ? (FORMAT parquet)", [name])
+
+
+def test_the_clean_file(run):
+    table = np.loadtxt(ROWS.splitlines(), delimiter=",")
+    expected = np.linalg.lstsq(np.c_[np.ones(5), table[:, :2]], table[:, 2])[0]
+    np.testing.assert_allclose(list(run(CLEAN)["coef"].values()), expected)
+
+
+SAME = {
+    "semicolons": (CLEAN.replace(",", ";"),),
+    "tabs": (CLEAN.replace(",", "\t"),),
+    "spaces": (CLEAN.replace(",", " "), "--separator", "space"),
+    "padded": (CLEAN.replace(",", " , "),),
+    "byte-order mark": ("\ufeff" + CLEAN,),
+    "CRLF": (CLEAN.replace("\n", "\r\n"),),
+    "no last newline": (CLEAN.rstrip(),),
+    "title": ('Sales of y, 2024\n\n"two\nlines",,\n' + CLEAN,),
+    "title and CRLF": (("\ufeff\nSales\n\n" + CLEAN).replace("\n", "\r\n"),),
+    "blank lines": ("\n" + CLEAN.replace("\n", "\n\n,,\n \t\n"),),
+    "separator at the end": (CLEAN.replace("\n", ",\n"),),
+    "separator at the rows' end": ("a,b,y\n" + ROWS.replace("\n", ",\n"),),
+    "quoted": ('"' + CLEAN.rstrip().replace(",", '","').replace("\n", '"\n"') + '"',),
+    "minus sign": (CLEAN.replace("-", "\N{MINUS SIGN}"),),
+    "gzip": (gzip.compress(CLEAN.encode()),),
+    "UTF-16": (CLEAN.encode("utf-16"), "--encoding", "utf-16"),
+    "decimal commas": (GERMAN, "--decimal", ","),
+    "thousands": (GERMAN.replace("1234", "1.234"), "--decimal", ",", "--thousands", "."),
+    "thin spaces": (CLEAN.replace("1234", "1\u202f234"), "--thousands", "space"),
+    "line breaks in cells": ("a,b,y,n\n" + ROWS.replace("\n", ',"\n9,9,9,x\n"\n'), "-x", "n"),
+    "unused twins": ("a,b,y,n,n\n" + ROWS.replace("\n", ",p,q\n"), "-x", "n"),
+    "unnamed": ("a,b,y,\n" + ROWS.replace("\n", ",9\n"), "-x", ""),
+    "markers": (
+        CLEAN + "NA,1,1\n1,,1\n1,1,NaN\n1,?,1\n-99.0,1,1\n",
+        "--missing=drop",
+        "--na=?",
+        "--na=-99",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", SAME)
+def test_same_answer(run, case):
+    assert run(*SAME[case]) == run(CLEAN)
+
+
+REFUSED = {
+    "empty": ("is empty", ""),
+    "only a header": ("no rows", "a,b,y\n"),
+    "no header": ("--no-header", ROWS),
+    "header in the middle": ("above its header", "9,9,9\n" + CLEAN),
+    "text": ("data row 6: column 'b' has 'oops'", CLEAN + "1,oops,1\n"),
+    "text is no gap": ("column 'b' has 'oops'", CLEAN + "1,oops,1\n", "--missing", "drop"),
+    "comment": ("column 'a' has '#1'", CLEAN + "#1,1,1\n"),
+    "infinite": ("column 'y' has '1e999'", CLEAN + "1,1,1e999\n"),
+    "marker": ("column 'a' has the missing value 'NA'", CLEAN + "NA,NA,NA\n"),
+    "empty cell": ("column 'a' is empty. Pass --missing drop", CLEAN + ",1,1\n"),
+    "only gaps": ("no rows", "a,y\n1,\n2,NA\n", "--missing", "drop"),
+    "decimal commas": ("--decimal ','", GERMAN),
+    "bare decimal commas": ("--decimal ','", CLEAN.replace(".", ",")),
+    "point among commas": ("'1.5'", GERMAN + "1;1.5;1\n", "--decimal", ","),
+    "thousands": ("--thousands", CLEAN + '1,"1,234",1\n'),
+    "not thousands": ("'1,5'", CLEAN + '1,"1,5",1\n', "--thousands", ","),
+    "point or thousands": ("--decimal", "a;y\n1;1.234\n2;987\n3;12.500\n"),
+    "short row": ("this row has 2", CLEAN + "1,1\n" + ROWS, "--missing", "drop"),
+    "short in an unused column": ("this row has 3", "a,b,y,n\n1,2,3,x\n1,2,3", "-x", "n"),
+    "long row": ("this row has 4", CLEAN + "1,1,1,1\n"),
+    "longer row": ("line 7 has more cells", CLEAN + "1,1,1,,1\n"),
+    "open quote": ("quote", 'a,y,n\n1,2,x\n2,3,"x\n3,5,x\n', "-x", "n"),
+    "cut gzip": ("cut short", gzip.compress(CLEAN.encode())[:-9]),
+    "twins": ("2 columns named 'a'", "a,a,y\n" + ROWS),
+    "unnamed": ("column 1 has no name", ",b,y\n" + ROWS),
+    "Latin-1": ("--encoding", ("é" + CLEAN).encode("latin-1")),
+}
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_refused(run, case):
+    says, *arguments = REFUSED[case]
+    code, message = run(*arguments)
+    assert code == Exit.DATA
+    assert says in message
+
+
+def test_late_surprises(run):
+    start = "a,y\n" + "0,1\n" * 140_000
+    assert run(start + "0.5,2\n")["coef"] == pytest.approx({"intercept": 1, "a": 2})
+    assert "data row 140,001: column 'a' has 'x'" in run(start + "x,2\n")[1]
+    assert "--encoding" in run(start.encode() + b"\xe9,2\n")[1]
+    assert run(gzip.compress(start.encode())[:-4])[0] == Exit.DATA
+
+
+def test_a_late_line_break_in_a_cell_neither_loses_nor_repeats_rows(run):
+    rows = "".join(f"{at},{at % 7},{'n' * 200}\n" for at in range(1000)) * 90
+    found = run("a,y,n\n" + rows + '1,2,"x\n3,4,x"\n' + rows, "-x", "n")
+    assert found["nobs"] == 180_001
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("before", ["x", '"line\nbreak"'])
+@pytest.mark.parametrize("row", ['"x,2,3,x', 'x,2,3,"x', 'x,2,3,x,"'])
+def test_an_open_quote_never_swallows_rows(run, pack, before, row):
+    rows = "x,1,2,x\nx,3,5,x\n"
+    text = f"m,a,y,n\n{rows}{before},4,4,x\n{row}\n{rows}"
+    assert run(pack(text.encode()), "-f", "a", "--missing", "drop")[0] == Exit.DATA
+
+
+def test_what_is_left_out_is_told(run):
+    run("Title\n" + CLEAN + "1,,1\n", "--missing", "drop")
+    assert "skipped 1 line" in run.err
+    assert "'b' is missing in 1 of 6 rows" in run.err
+
+
+def test_names(run):
+    found = run('"Größe, ""net""",e\u0301\'); DROP TABLE t; --,y\n' + ROWS)
+    assert list(found["coef"]) == ["intercept", 'Größe, "net"', "é'); DROP TABLE t; --"]
+    assert list(run(None, "-f", 'Größe, "net"')["coef"])[1:] == ['Größe, "net"']
+    assert list(run("a,A,y\n" + ROWS)["coef"])[1:] == ["a", "A"]
+    assert "--no-intercept" in run("intercept,b,y\n" + ROWS)[1]
+    assert list(run(None, "--no-intercept")["coef"]) == ["intercept", "b"]
+
+
+def test_no_header(run, capsys):
+    expected = list(run(CLEAN)["coef"].values())
+    for text, options in ((ROWS, "--no-header -t column3"), ("0,1,2\n" + ROWS, "--skip 0 -t 2")):
+        Path("bare.csv").write_text(text)
+        assert main(["fit", "bare.csv", "--json", *options.split()]) == 0
+        (found,) = json.loads(capsys.readouterr().out).values()
+        assert list(found["coef"].values()) == expected
+
+
+@pytest.mark.parametrize("name", ["d[1].csv", "d?.csv", "*.csv", 'it\'s "é".csv', "c0=9/d.csv"])
+def test_file_names_are_taken_as_they_are(run, name):
+    os.mkdir("c0=9")
+    Path("d1.csv").write_text(CLEAN + "9,9,9\n")
+    assert run(CLEAN, name=name) == run(CLEAN)
+
+
+def test_globs(run):
+    expected = run(CLEAN + "6,7,8\n" + "9,1,2\n")
+    Path("part1").write_text(CLEAN)
+    Path("part2").write_text("Title\ny;b;a\n8;7;6\n")
+    parquet("part3", "SELECT 1 AS b, 9 AS a, 2 AS y")
+    assert run(None, name="part*") == expected
+    Path("part4").write_text("a,b,y,extra\n")
+    assert "only one has 'extra'" in run(None, name="part*")[1]
+    assert run(None, "-f", "a,b", name="part*") == expected
+    assert main(["fit", "part1", "part*", "-t", "y"]) == Exit.USAGE
+
+
+@pytest.mark.parametrize("name", ["absent*.csv", ".", "-", "scheme://bucket/data.csv"])
+def test_only_local_files_are_read(run, name):
+    assert run(None, name=name)[0] == Exit.FILE
+
+
+def test_duckdb_fetches_no_extensions():
+    for setting in ("autoinstall_known_extensions", "autoload_known_extensions"):
+        query = "SELECT current_setting($name)"
+        assert engine.rows(engine.connect(), query, {"name": setting}) == [(False,)]
+
+
+def test_parquet(run):
+    expected = run(CLEAN)
+    parquet(
+        "d.parquet", "SELECT {p: [1], q: 2} s, a::TEXT a, b::DECIMAL(9, 2) b, y FROM 'data.csv'"
+    )
+    assert run(None, "-x", "s", name="d.parquet") == expected
+    assert "column 's' has" in run(None, name="d.parquet")[1]
+    parquet("d.parquet", "SELECT nullif(a, 4) AS a, DATE '2024-01-31' AS day, y FROM 'data.csv'")
+    assert "column 'day' has '2024-01-31'" in run(None, name="d.parquet")[1]
+    assert "data row 4: column 'a' is empty" in run(None, "-f", "a", name="d.parquet")[1]
+    assert run(None, "-f", "a", "--missing", "drop", name="d.parquet")["nobs"] == 4
+    assert run(Path("d.parquet").read_bytes()[:-20], name="d.parquet")[0] == Exit.DATA
+
+
+def test_single_precision_rounding_is_not_fitted(run):
+    columns = "sin(range)::FLOAT c, (sin(range) + 273.15)::FLOAT k, cos(range) y"
+    parquet("d.parquet", f"SELECT {columns} FROM range(500)")
+    assert run(None, name="d.parquet")["rank"] == 2
+
+
+def test_a_wide_file(run):
+    table = np.random.default_rng(0).normal(size=(90, 61))
+    np.savetxt(
+        "wide",
+        table,
+        delimiter=",",
+        comments="",
+        header=",".join(f"x{j}" for j in range(60)) + ",y",
+    )
+    found = run(None, "--no-intercept", name="wide")["coef"]
+    np.testing.assert_allclose(
+        list(found.values()), np.linalg.lstsq(table[:, :60], table[:, 60])[0]
+    )
