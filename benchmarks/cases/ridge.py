@@ -1,0 +1,140 @@
+"""The scikit-learn estimators, and ridge paths with the best penalty for each target."""
+
+import importlib
+from functools import partial
+
+import numpy as np
+
+from benchmarks import data
+from benchmarks.model import Call, Case, Contender, Data, Target, to_host
+
+ALPHAS = np.logspace(-2, 5, 20)
+
+
+def _centred(array):
+    array = to_host(array).astype(float)
+    return array - array.mean(axis=0)
+
+
+def one_target(n, d, *, alpha):
+    job = data.tall(n, d)
+    X, y = _centred(job.A), _centred(job.b)
+    expected = np.linalg.solve(X.T @ X + alpha * np.eye(d), X.T @ y)
+    return Data(job.A, job.b + 3, expected[None], job.units)
+
+
+def many_targets(k, n, d, *, dtype="float64", xp=np):
+    """Targets from nearly pure signal to nearly pure noise, so that their penalties differ."""
+    rng = xp.random.default_rng(0)
+    X, y = rng.standard_normal((n, d), dtype=dtype), rng.standard_normal((n, k), dtype=dtype)
+    strengths = xp.asarray(np.geomspace(3, 0.3, k) / d**0.5, dtype)
+    y += X @ (rng.standard_normal((d, k), dtype=dtype) * strengths)
+    picked = np.unique(np.linspace(0, k - 1, data.SAMPLE).astype(int))
+
+    # The textbook leave-one-out, by NumPy's SVD.
+    u, s, vh = np.linalg.svd(_centred(X), full_matrices=False)
+    sample = _centred(y[:, picked])
+    coordinates, errors = u.T @ sample, []
+    for alpha in ALPHAS:
+        kept = u * (s**2 / (s**2 + alpha))
+        slack = 1 - 1 / n - (kept * u).sum(axis=1, keepdims=True)
+        errors.append((((sample - kept @ coordinates) / slack) ** 2).sum(axis=0))
+    # A near tie may go either way in single precision, so only clear winners are checked.
+    best, second = np.sort(errors, axis=0)[:2]
+    clear, alphas = second > best * (1 + 1e-4), ALPHAS[np.argmin(errors, axis=0)]
+    expected = (vh.T @ (coordinates * s[:, None] / (s[:, None] ** 2 + alphas))).T
+    return Data(X, y, expected[clear], np.ones(d), lambda x: x[:, picked[clear]].T)
+
+
+def estimator(library, name, **parameters):
+    module = "gpulsq.sklearn" if library == "gpulsq" else "sklearn.linear_model"
+    parameters |= {"device": "cpu"} if library == "gpulsq" else {}
+
+    def prepare(job):
+        model = getattr(importlib.import_module(module), name)
+        return Call(lambda: model(**parameters).fit(job.A, job.b), lambda fit: fit.coef_.T)
+
+    return Contender(library, prepare, "ours" if library == "gpulsq" else "peer")
+
+
+def _ridge_cv(job):
+    from gpulsq.regression.ridge import ridge_cv
+
+    device = "cpu" if isinstance(job.A, np.ndarray) else None
+    return Call(lambda: ridge_cv(job.A, job.b, ALPHAS, device=device), lambda fit: fit.coef)
+
+
+def _himalaya(job):
+    """Its ridge path has no leave-one-out, so it takes its default of five folds."""
+    from himalaya.backend import set_backend
+    from himalaya.ridge import RidgeCV
+
+    set_backend("numpy" if isinstance(job.A, np.ndarray) else "cupy")
+    model = partial(RidgeCV, ALPHAS, fit_intercept=True)
+    return Call(lambda: model().fit(job.A, job.b), lambda fit: fit)
+
+
+def _at_its_own_penalties(job):
+    """Folds choose other penalties than leave-one-out, so check the fit at those it chose."""
+    picked = np.unique(np.linspace(0, job.b.shape[1] - 1, data.SAMPLE).astype(int))
+
+    def recovered(fit):
+        X, y = _centred(job.A), _centred(job.b[:, picked])
+        coef, alphas = to_host(fit.coef_[:, picked]), to_host(fit.best_alphas_)[picked]
+        cross = X.T @ y
+        return ((X.T @ (X @ coef) + alphas * coef) / np.linalg.norm(cross, axis=0)).T
+
+    cross = _centred(job.A).T @ _centred(job.b[:, picked])
+    return Data(job.A, job.b, (cross / np.linalg.norm(cross, axis=0)).T, job.units, recovered)
+
+
+ours = Contender("gpulsq", _ridge_cv, "ours")
+himalaya = Contender("himalaya, 5 folds", _himalaya, "aside", _at_its_own_penalties)
+
+
+def path_flops(k, n, d):
+    """U'y and the coefficients. Mixing can make the penalties' products cheaper than any count."""
+    return 2 * min(n, d) * (n * d + (n + d) * k)
+
+
+CASES = [
+    *(
+        Case(
+            f"{name}.fit, 1,000,000 x 20",
+            partial(one_target, alpha=alpha),
+            (1_000_000, 20),
+            (2000, 12),
+            (estimator("gpulsq", name), estimator("scikit-learn", name)),
+            lambda n, d: n * d * (d + 2),
+            (Target(speedup),),
+        )
+        for name, alpha, speedup in [("LinearRegression", 0.0, 6), ("Ridge", 1.0, 2)]
+    ),
+    Case(
+        "ridge_cv 2000 x 300, 5000 targets, 20 penalties",
+        many_targets,
+        (5000, 2000, 300),
+        (200, 60, 8),
+        (
+            ours,
+            estimator("scikit-learn", "RidgeCV", alphas=ALPHAS, alpha_per_target=True),
+            himalaya,
+        ),
+        path_flops,
+        (Target(2, ("scikit-learn",)),),
+    ),
+]
+
+GPU_CASES = [
+    Case(
+        f"ridge_cv {n} x {d}, {k:,} targets, 20 penalties, float32",
+        partial(many_targets, dtype="float32"),
+        (k, n, d),
+        toy,
+        (ours, himalaya),
+        path_flops,
+        tolerance=1e-2,
+        our_tolerance=1e-5,
+    )
+    for k, n, d, toy in [(50_000, 2000, 300, (200, 60, 8)), (84_000, 3600, 6820, (200, 30, 50))]
+]

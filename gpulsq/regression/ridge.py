@@ -1,0 +1,106 @@
+"""Ridge regression with the penalty chosen by cross-validation."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from gpulsq.backend.cpu import THREADED_BLAS_ORDER
+from gpulsq.backend.devices import backend_of, deliver
+from gpulsq.backend.protocol import Array
+from gpulsq.errors import ShapeError
+from gpulsq.regression.ridge_data import Regression, penalties, real_array, splits
+from gpulsq.regression.ridge_fixed import coefficients
+from gpulsq.regression.ridge_scores import held_out, leave_one_out, total_weight
+from gpulsq.regression.ridge_spectrum import decompose
+
+
+@dataclass(frozen=True, eq=False)
+class RidgeFit:
+    """What `ridge_cv` found. The arrays lie where X does, and have no axis k if y has none.
+
+    Attributes:
+        coef: (d, k). From all the rows, with the chosen penalties.
+        intercept: (k,). Zero without one.
+        alpha: (k,). The chosen penalties: the first of `alphas` with the least error.
+        alphas: (penalties,). Those that were tried, in the order given.
+        errors: (penalties, k). The weighted mean squared error over all the held-out rows.
+    """
+
+    coef: Array
+    intercept: Array
+    alpha: Array
+    alphas: Array
+    errors: Array
+
+    def predict(self, X: Any) -> Array:
+        """X @ coef + intercept for X, (m, d), on the device where X lies."""
+        return predict(real_array(X, "X"), self.coef, self.intercept)
+
+
+def predict(X: Array, coef: Array, intercept: Array) -> Array:
+    if X.shape[-1:] != coef.shape[:1]:
+        raise ShapeError(f"X has shape {X.shape}, but the fit has {len(coef)} columns.")
+    home, backend = backend_of(coef), backend_of(X)
+    with backend.session(THREADED_BLAS_ORDER):  # one product, so the BLAS keeps its threads
+        found = X @ deliver(coef, home, X)
+        found += intercept if isinstance(intercept, float) else deliver(intercept, home, X)
+        return found
+
+
+def ridge_cv(
+    X: Any,
+    y: Any,
+    alphas: Any,
+    *,
+    intercept: bool = True,
+    cv: Any = None,
+    weights: Any = None,
+    per_target: bool = True,
+    device: str | None = None,
+) -> RidgeFit:
+    """Minimise sum(weights * (X coef + intercept - y)^2) + alpha * |coef|^2 for the best alpha.
+
+    One factorization of X serves every penalty and target; given folds take one more each.
+
+    Args:
+        X: (n, d). Real; tall or wide, of any rank.
+        y: (n,) or (n, k).
+        alphas: (penalties,). Zero gives the least-squares `coef` of least norm.
+        intercept: whether to fit one. It is not penalised.
+        cv: None for exact leave-one-out; a number of folds of consecutive rows; (n,) labels of
+            each row's fold; or an iterable of (training rows, test rows).
+        weights: (n,). They weigh the held-out errors too. A row of weight zero does not exist.
+        per_target: whether each target gets its own penalty. If not, all get the one with the
+            least mean error.
+        device: as in `solve`.
+    """
+    tried = penalties(alphas, "alphas")
+    problem = Regression(X, y, weights, intercept, device)
+    backend, xp = problem.backend, problem.backend.xp
+    with backend.session(problem.order):
+        alphas = xp.asarray(tried)
+        system = problem.system(problem.present())
+        spectrum = decompose(system)
+        if cv is None:
+            errors = leave_one_out(spectrum, alphas) / total_weight(system)
+        else:
+            errors = _fold_errors(problem, cv, alphas)
+        problem.require_finite(errors)
+        scores = errors if per_target else errors.sum(axis=1, keepdims=True)
+        best = alphas[scores.argmin(axis=0)] + xp.zeros(system.shape[3])
+        coef, level = coefficients(spectrum, best)
+
+        def result(values: Array) -> Array:
+            return problem.delivered(values[..., 0] if problem.vectors else values)
+
+        return RidgeFit(
+            result(coef), result(level), result(best), problem.delivered(alphas), result(errors)
+        )
+
+
+def _fold_errors(problem: Regression, cv: Any, alphas: Array) -> Array:
+    sums, weight = 0.0, 0.0
+    for train, test in splits(problem, cv):
+        scored = problem.system(test)
+        sums += held_out(decompose(problem.system(train)), scored, alphas)
+        weight += total_weight(scored)
+    return sums / weight

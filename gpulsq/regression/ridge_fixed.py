@@ -1,0 +1,95 @@
+"""Fits at given penalties, with the intercept outside both the penalty and the norm."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpulsq.backend.protocol import Array
+from gpulsq.batch import stacks
+from gpulsq.problem import Options, Problem
+from gpulsq.regression.ridge_centring import Centring
+from gpulsq.regression.ridge_data import Regression
+from gpulsq.regression.ridge_spectrum import Spectrum, decompose, for_coefficients
+from gpulsq.regression.ridge_svd import graded_svd
+from gpulsq.result import Method
+from gpulsq.solvers import ladder
+
+
+class Line(NamedTuple):
+    """On the problem's device."""
+
+    coef: Array  # (d, k)
+    intercept: Array  # (k,)
+    method: Method
+    values: Array | None = None  # the centred X's singular values, as many as its rank
+
+
+def least_squares(problem: Regression) -> Line:
+    """With no penalty. `problem` must be for inference."""
+    backend, xp, first = problem.backend, problem.backend.xp, int(problem.intercept)
+    rows = problem.present()
+    if (problem.rows if rows is None else len(rows)) <= problem.columns:
+        return from_spectrum(problem, np.zeros(1))
+    answer = stacks.find_answer(problem)
+    rank = int(answer.rank[0])
+    x, whitener = answer.x[0], answer.whitener[0, :, :rank]
+    if first and rank < problem.columns:
+        # The solver's x is shortest with the intercept counted. Slide it along the null space.
+        null, both = answer.null[0, :, : problem.columns - rank], xp.concatenate([x, whitener], 1)
+        both -= null @ _solve(problem, null[1:], both[1:], 0.0)[0]
+        x, whitener = both[:, : x.shape[1]].astype(problem.dtype), both[:, x.shape[1] :]
+    # These rows of the whitener are a root of the centred Gram matrix's pseudoinverse.
+    inverses = graded_svd(backend, whitener[first:], most=rank - first).values
+    values = 1 / inverses[: rank - first][::-1]
+    return _line(problem, x, Method(int(answer.method[0])))._replace(values=values)
+
+
+def ridge(problem: Regression) -> Line:
+    """With the problem's own penalty, which is not zero."""
+    rows, alpha = problem.present(), problem.options.ridge
+    system = problem.system(rows)
+    _, count, columns, targets = system.shape
+    if count < columns and problem.intercept:
+        if count == 1 or targets > columns:  # centring would copy all the targets
+            return from_spectrum(problem, np.array([alpha]))
+        ladder.first_pass(system.without_targets(), use_gram=False)  # names any NaN
+        centring, (a, b, _) = Centring.of(system), system.tile(slice(0, count))
+        problem.require_finite(b[0])
+        (design, means), (centred, levels) = centring.apply(a[0, :, 1:]), centring.apply(b[0])
+        coef, method = _solve(problem, design, centred, alpha)
+        level = b[0, centring.anchor] + levels - (a[0, centring.anchor, 1:] + means) @ coef
+        return Line(coef.astype(problem.dtype), level.astype(problem.dtype), method)
+    answer = stacks.find_answer(problem)
+    if problem.intercept and int(answer.rank[0]) < columns:
+        # The penalty was lost in rounding, and the solver's norm counts the intercept.
+        X, y, weights = map(problem.inputs.get, ("A", "b", "weights"))
+        plain = Regression(X, y, weights, True, problem.backend.name)
+        return from_spectrum(plain, np.array([alpha]))
+    return _line(problem, answer.x[0], Method(int(answer.method[0])))
+
+
+def from_spectrum(problem: Regression, alphas: np.ndarray) -> Line:
+    """With one penalty, or one for each target."""
+    spectrum = decompose(problem.system(problem.present()))
+    coef, level = coefficients(spectrum, problem.backend.xp.asarray(alphas))
+    return Line(coef, level, Method.SVD, spectrum.values[int(problem.intercept) :])
+
+
+def coefficients(spectrum: Spectrum, alphas: Array) -> tuple[Array, Array]:
+    """The final coefficients and intercepts, checked, for one penalty or one for each target."""
+    problem, xp = spectrum.system.problem, spectrum.system.backend.xp
+    assert isinstance(problem, Regression)
+    coef, level = for_coefficients(spectrum).solve(alphas + xp.zeros(spectrum.system.shape[3]))
+    problem.require_finite(xp.stack([coef.sum(axis=0, dtype=float), level]))
+    return coef, level
+
+
+def _solve(problem: Problem, a: Array, b: Array, alpha: float) -> tuple[Array, Method]:
+    answer = stacks.find_answer(Problem(a, b, None, Options(ridge=alpha), None, placed_as=problem))
+    return answer.x[0], Method(int(answer.method[0]))
+
+
+def _line(problem: Problem, x: Array, method: Method) -> Line:
+    if problem.intercept:
+        return Line(x[1:], x[0], method)
+    return Line(x, problem.backend.xp.zeros(x.shape[1], x.dtype), method)

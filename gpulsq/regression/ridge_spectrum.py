@@ -1,0 +1,273 @@
+"""The SVD of the centred, weighted design, U diag(s) V', which serves every penalty.
+
+A ridge fit keeps the share s^2 / (s^2 + alpha) of each coordinate of U'y. The intercept is one
+more direction, with s infinite.
+"""
+
+from dataclasses import dataclass, replace
+
+from gpulsq import thresholds
+from gpulsq.backend.protocol import Array, Backend, Tile
+from gpulsq.operand import Index, cut
+from gpulsq.problem import Source
+from gpulsq.regression.ridge_centring import Centring
+from gpulsq.regression.ridge_data import read_targets, row_weights, unscaled
+from gpulsq.regression.ridge_svd import complement, graded_svd
+from gpulsq.result import Method
+from gpulsq.solvers import auto, ladder, normal
+from gpulsq.solvers.factorization import accurate, largest_eigenvalue
+from gpulsq.solvers.system import System
+
+# Numbers in one block of the workspace, where the back end's tiles are smaller: a matmul needs
+# about this many to run at full rate against a large U.
+LEAST_BLOCK = 1 << 21
+KEPT_BLOCKS = 4  # a tall U up to this size is stored; a larger one is rebuilt from each tile of X
+LEAST_TARGETS = 32
+# The blur in a wide design's null space is eps times the square of the range of s. Removing it
+# takes d^3 work.
+NULL_SPACE_RANGE, NULL_SPACE_COLUMNS = 1e4, 1024
+
+
+def block_elements(backend: Backend) -> int:
+    return max(LEAST_BLOCK, backend.tile_elements)
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """For the rows of one system, with r directions. A is X after any column of ones."""
+
+    system: System
+    values: Array  # (r,): s
+    directions: Array  # (columns, r): takes the rows of A - shift to those of U
+    shift: Array | None  # (columns,): exact to subtract, unlike the mean; zero for the ones
+    anchor: int  # the heaviest row
+    left: Array | None = None  # (n, r): U, where it is stored
+    polish: Array | None = None  # (r, r): makes U orthonormal where X is ill-conditioned
+    outside: Array | None = None  # (n, n - r): the rest of the basis, for a wide design
+
+    def with_targets(self, targets: Index) -> "Spectrum":
+        return replace(self, system=self.system.with_targets(targets))
+
+    def target_runs(self, width: int = 1) -> list[slice]:
+        """Runs of targets whose coordinates, `width` times over, fill a block."""
+        _, _, columns, targets = self.system.shape
+        rank = max(1, len(self.values))
+        most = block_elements(self.system.backend) // max(rank * width, columns, 1024)
+        # Rebuilding U must cost less than using it.
+        return cut(targets, max(most, LEAST_TARGETS, (self.left is None) * 4 * rank // width))
+
+    def levels(self) -> Array | float:
+        """What is taken off the targets first, so that an offset costs them no digits."""
+        if not self.system.problem.intercept:
+            return 0.0
+        return self.system.tile(slice(self.anchor, self.anchor + 1)).b[0]
+
+    def design(self, system: System, rows: slice) -> Array:
+        """Rows of any system, shifted and weighted."""
+        a, _, weights = system.without_targets().tile(rows)
+        return _weighted(system, a[0] if self.shift is None else a[0] - self.shift, weights)
+
+    def targets(self, system: System, rows: slice, levels: Array | float) -> Array:
+        b, weights = read_targets(system, rows)
+        return _weighted(system, b[0] - levels, weights)
+
+    def basis(self, rows: slice) -> Array:
+        """Rows of U."""
+        if self.left is not None:
+            return self.left[rows]
+        rough = self.design(self.system, rows) @ self.directions
+        return rough if self.polish is None else rough @ self.polish
+
+    def coordinates(self) -> Array:
+        """U'y, (r, k)."""
+        system, levels = self.system, self.levels()
+        plain = self.left is None and self.polish is None
+
+        def work(rows: slice) -> tuple[Array]:
+            basis = self.design(system, rows) if plain else self.basis(rows)
+            return (system.backend.inner(basis[None], self.targets(system, rows, levels)[None])[0],)
+
+        # The polish corrects U as it was rounded, so the tiles must be the same ones.
+        (found,) = system.total(work, None if self.polish is None else self.polished_runs())
+        return self.directions.T @ found if plain else found
+
+    def polished_runs(self) -> list[slice]:
+        return self.system.without_targets().factor_runs()
+
+    def kept(self, alphas: Array) -> Array:
+        """The share of each coordinate that each penalty keeps: (r, penalties)."""
+        return 1 / (1 + (self.system.backend.xp.sqrt(alphas) / self.values[:, None]) ** 2)
+
+    def solve(self, alphas: Array) -> tuple[Array, Array]:
+        """The coefficients (d, k) and the intercepts (k,), for a penalty for each target."""
+        problem, xp = self.system.problem, self.system.backend.xp
+        first, targets = int(problem.intercept), self.system.shape[3]
+        coef = xp.empty((problem.columns - first, targets), problem.dtype)
+        intercept = xp.zeros(targets, problem.dtype)
+
+        def work(run: slice) -> None:
+            some = self.with_targets(run)
+            x = self.directions @ (some.coordinates() * self.kept(alphas[run]))
+            coef[:, run] = x[first:]
+            if first:
+                moved = 0.0 if self.shift is None else self.shift @ x
+                intercept[run] = (some.levels() + (x[:1] - moved))[0]
+
+        problem.backend.each(work, self.target_runs())
+        return coef, intercept
+
+
+def _weighted(system: System, block: Array, weights: Array | None) -> Array:
+    return block if weights is None else block * system.backend.xp.sqrt(weights[0])
+
+
+def decompose(system: System) -> Spectrum:
+    """`system` must have no row of weight zero."""
+    _, rows, columns, _ = system.shape
+    return _tall(system) if rows > columns else _wide(system)
+
+
+def for_coefficients(spectrum: Spectrum) -> Spectrum:
+    """The same, with the null space taken out exactly if the wide route may have blurred it.
+
+    Rounding in dependent columns competes with columns that are far smaller. That moves the
+    coefficients along the null space, which no prediction sees.
+    """
+    system = spectrum.system
+    values = spectrum.values[int(system.problem.intercept) :]
+    affordable = system.shape[2] <= NULL_SPACE_COLUMNS
+    if spectrum.outside is None or not affordable or not len(values):
+        return spectrum
+    return _tall(system) if values[0] > NULL_SPACE_RANGE * values[-1] else spectrum
+
+
+def _tall(system: System) -> Spectrum:
+    """From the small triangular factor, so that X is never copied."""
+    backend, xp, first = system.backend, system.backend.xp, int(system.problem.intercept)
+    ((design, factorization, _),) = auto.factorize(system.without_targets())
+    weights, columns = row_weights(system), system.shape[2]
+    anchor = 0 if weights is None else int(weights.argmax())
+    if not factorization.rank:
+        nothing = xp.zeros((columns, 0))
+        return Spectrum(system, xp.zeros(0), nothing, None, anchor)
+
+    shift = span = None
+    rough = bool(factorization.gain[0] > thresholds.GRAM_ALONE_GAIN_LIMIT)
+    if factorization.method == Method.NORMAL and not rough:
+        upper = backend.invert_upper(factorization.inverse)
+    else:
+        if factorization.null is not None:
+            # Any penalty keeps the coefficients orthogonal to the null space.
+            units = 1.0 if design.a_scale is None else design.a_scale[0, :, None]
+            span = xp.zeros((columns, factorization.rank))
+            span[0, 0] = first
+            span[first:, first:] = complement(backend, (factorization.null[0] * units)[first:])
+        shift = _means(unscaled(design)) if first else None
+        reduced = System.whole(system.problem, _Reduced(unscaled(design), shift, span))
+        design, upper, rough = _triangle(reduced)
+    upper = (upper if design.a_scale is None else upper / design.a_scale[:, None, :])[0]
+
+    # With the ones first, the rest of the triangle is that of the centred X.
+    vectors, values, _, _ = graded_svd(backend, upper[first:, first:].T)
+    directions = vectors / values
+    if first:
+        values, directions = _with_intercept(
+            backend, values, directions, upper[0, 1:] / upper[0, 0], upper[0, 0]
+        )
+    directions = directions if span is None else span @ directions
+    found = Spectrum(system, values, directions, shift, anchor)
+    stored = system.shape[1] * len(values) <= KEPT_BLOCKS * block_elements(backend)
+    runs = found.polished_runs()
+    if rough:
+        # Cholesky QR from the large directions down moves each by no more than its own error.
+        (gram,) = system.total(lambda rows: (backend.gram(found.basis(rows)[None]),), runs)
+        found = replace(found, polish=backend.inverse_cholesky(gram)[0])
+    if stored and (rough or len(found.target_runs(LEAST_TARGETS)) > 1):
+        left = xp.empty((system.shape[1], len(values)))
+
+        def fill(rows: slice) -> None:
+            left[rows] = found.basis(rows)
+
+        backend.each(fill, runs)
+        return replace(found, left=left, polish=None)
+    return found
+
+
+def _with_intercept(
+    backend: Backend, values: Array, directions: Array, means: Array, norm: Array
+) -> tuple[Array, Array]:
+    """`means` are those of X - shift, and `norm` is that of the weighted ones."""
+    xp = backend.xp
+    whole = xp.zeros((len(directions) + 1, len(values) + 1))
+    whole[0, 0], whole[0, 1:], whole[1:, 1:] = 1 / norm, -(means @ directions), directions
+    return xp.concatenate([xp.full(1, xp.inf), values]), whole
+
+
+def _means(design: System) -> Array:
+    def work(rows: slice) -> tuple[Array]:
+        a, _, weights = design.tile(rows)
+        return (design.backend.inner(a[:, :, :1] if weights is None else weights, a)[0, 0],)
+
+    (sums,) = design.total(work)
+    means = sums / sums[0]
+    means[0] = 0
+    return means
+
+
+class _Reduced(Source):
+    """(A - shift) @ span: of full rank, and without the offsets' ill-conditioning."""
+
+    def __init__(self, design: System, shift: Array | None, span: Array | None) -> None:
+        self.design, self.shift, self.span = design, shift, span
+        self.shape = (*design.shape[:2], design.shape[2] if span is None else span.shape[1], 0)
+
+    def read(self, members: Index, rows: slice, targets: Index) -> Tile:
+        a, b, weights = self.design.tile(rows)
+        a = a if self.shift is None else a - self.shift
+        return Tile(a if self.span is None else (a[0] @ self.span)[None], b, weights)
+
+
+def _triangle(design: System) -> tuple[System, Array, bool]:
+    """The system in range, its R, and whether it is ill-conditioned."""
+    backend = design.backend
+    design, gram = ladder.first_pass(design, use_gram=True)
+    found, _ = normal.cholesky(backend, normal.Gram.of(backend, gram, design.norms), design.norms)
+    gain = float(found.gain[0])
+    if not gain <= thresholds.PLAIN_PRODUCT_GAIN_LIMIT:
+        return design, design.triangle(), True
+    upper = backend.invert_upper(accurate(design, found).inverse)
+    return design, upper, gain > thresholds.GRAM_ALONE_GAIN_LIMIT
+
+
+def _wide(system: System) -> Spectrum:
+    """From the rows themselves, with U completed to a square."""
+    backend, xp, first = system.backend, system.backend.xp, int(system.problem.intercept)
+    design, _ = ladder.first_pass(system.without_targets(), use_gram=False)
+    norms = (design.norms if design.a_scale is None else design.norms / design.a_scale)[0]
+    a, _, weights = unscaled(design).tile(slice(0, system.shape[1]))
+    scaled = _weighted(system, a[0] / norms, weights)[None]
+    floor = system.problem.cutoff**2 * xp.fmax(largest_eigenvalue(backend, scaled, outer=True), 1)
+    del scaled
+
+    def is_noise(columns: Array) -> Array:
+        """The rank rule: X'u is judged with X's columns at unit norm before centring."""
+        return backend.squares((columns / norms[first:, None])[None])[0] <= floor
+
+    if not first:
+        vectors, values, left, outside = graded_svd(
+            backend, _weighted(system, a[0], weights).T, is_noise
+        )
+        vectors /= values
+        return Spectrum(system, values, vectors, None, 0, left, outside=outside)
+    centring = Centring.of(system)
+    shift, (rest, means) = a[0, centring.anchor].copy(), centring.apply(a[0, :, 1:])
+    shift[0] = 0
+    del a
+    vectors, values, left, outside = graded_svd(backend, rest.T, is_noise)
+    del rest
+    vectors /= values
+    values, directions = _with_intercept(backend, values, vectors, means, centring.norm)
+    del vectors
+    left = xp.concatenate([centring.roots[:, None], centring.restore(backend, left)], axis=1)
+    outside = centring.restore(backend, outside)
+    return Spectrum(system, values, directions, shift, centring.anchor, left, outside=outside)

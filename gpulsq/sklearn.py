@@ -1,0 +1,274 @@
+"""scikit-learn's LinearRegression, Ridge and RidgeCV, on gpulsq's solvers.
+
+The parameters and attributes are scikit-learn's. Each estimator adds `device`, as in
+`gpulsq.solve`. Those that tune scikit-learn's own solvers are accepted and have no effect.
+"""
+
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+
+try:
+    from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
+    from sklearn.metrics import check_scoring, r2_score
+    from sklearn.model_selection import check_cv
+    from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+except ModuleNotFoundError as error:
+    raise ImportError(
+        "gpulsq.sklearn needs scikit-learn. Install it with: pip install 'gpulsq[sklearn]'"
+    ) from error
+
+from gpulsq.backend.devices import as_array, backend_of, deliver
+from gpulsq.backend.protocol import Array
+from gpulsq.errors import InputError, InputTypeError, NonFiniteError
+from gpulsq.regression import ridge_fixed, ridge_search
+from gpulsq.regression.ridge import predict
+from gpulsq.regression.ridge_data import Regression, on_host, penalties
+
+__all__ = ["LinearRegression", "Ridge", "RidgeCV"]
+
+SOLVERS = ("auto", "svd", "cholesky", "lsqr", "sparse_cg", "sag", "saga", "lbfgs")
+
+
+def _numbers(value: Any, name: str, **shape: Any) -> Array:
+    """An array, with scikit-learn's conversions and messages but none of its passes."""
+    if hasattr(value, "toarray"):
+        raise InputTypeError(
+            f"{name} is sparse, and gpulsq needs dense data. Pass {name}.toarray()."
+        )
+    if isinstance(value, np.ma.MaskedArray):
+        return value  # check_array would uncover the masked entries
+    if hasattr(value, "__dlpack_device__") or hasattr(value, "__cuda_array_interface__"):
+        value = as_array(value)
+        if not isinstance(value, np.ndarray):
+            return value
+    # Integers stay as they are: the solver converts them a tile at a time.
+    numeric = isinstance(value, np.ndarray) and value.dtype.kind in "biu"
+    dtype = None if numeric else (np.float64, np.float32)
+    return check_array(value, dtype=dtype, ensure_all_finite=False, input_name=name, **shape)
+
+
+class _Linear(MultiOutputMixin, RegressorMixin, BaseEstimator):
+    fit_intercept: bool
+    device: str | None
+    coef_: Array
+    intercept_: Array
+
+    def _problem(self, X: Any, y: Any, weights: Any, **options: Any) -> Regression:
+        if getattr(self, "positive", False):
+            raise InputError(
+                "positive=True is not supported: gpulsq solves without constraints. Use "
+                f"sklearn.linear_model.{type(self).__name__} for that."
+            )
+        if not isinstance(self.fit_intercept, bool | np.bool_):
+            raise InputError(f"fit_intercept={self.fit_intercept!r} must be True or False.")
+        array = _numbers(X, "X")
+        validate_data(self, X if hasattr(X, "columns") else array, y, skip_check_array=True)
+        y = _numbers(y, "y", ensure_2d=False)
+        if isinstance(weights, Real):
+            weights = np.full(len(array), float(weights))
+        elif weights is not None:
+            weights = _numbers(weights, "sample_weight", ensure_2d=False)
+        y, weights = (_beside(array, part) for part in (y, weights))
+        return Regression(array, y, weights, self.fit_intercept, self.device, **options)
+
+    def _keep(self, problem: Regression, coef: Array, intercept: Array, flat: bool) -> None:
+        dtype = np.float32 if problem.inputs["A"].dtype == np.float32 else np.float64
+        coef, intercept = coef.astype(dtype, copy=False), intercept.astype(dtype, copy=False)
+        self.coef_ = problem.delivered(coef[:, 0] if flat else coef.T)
+        intercept = problem.delivered(intercept[0] if problem.vectors else intercept)
+        self.intercept_ = intercept if self.fit_intercept else 0.0
+
+    def predict(self, X: Any) -> Array:
+        """X @ coef_.T + intercept_, on the device where X lies."""
+        check_is_fitted(self)
+        array = _numbers(X, "X")
+        validate_data(
+            self, X if hasattr(X, "columns") else array, reset=False, skip_check_array=True
+        )
+        if isinstance(array, np.ma.MaskedArray):
+            array = array.astype(np.result_type(array, np.float32)).filled(np.nan)
+        found, backend = predict(array, self.coef_.T, self.intercept_), backend_of(array)
+        with backend.session():
+            # A NaN or an infinity in X shows in its row's predictions, which are fewer to check.
+            if not backend.xp.isfinite(found[:, :1] if found.ndim == 2 else found).all():
+                raise NonFiniteError("X holds a NaN or an infinity, or a prediction overflows.")
+        return found
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R^2, averaged over the targets."""
+        weights = None if sample_weight is None else on_host(sample_weight)
+        return r2_score(on_host(y), on_host(self.predict(X)), sample_weight=weights)
+
+
+def _beside(X: Array, array: Array | None) -> Array | None:
+    """As in scikit-learn, y and the weights follow X to its device."""
+    if array is None or backend_of(array) is backend_of(X):
+        return array
+    return deliver(array, backend_of(array), X)
+
+
+class LinearRegression(_Linear):
+    """Ordinary least squares. Where X is rank-deficient, `coef_` has the least norm.
+
+    Attributes:
+        coef_: (d,) or (k, d).
+        intercept_: a number, or (k,).
+        rank_, singular_: those of the centred, weighted X, by the rank rule of `gpulsq.solve`.
+    """
+
+    def __init__(
+        self,
+        *,
+        fit_intercept: bool = True,
+        copy_X: bool = True,
+        tol: float = 1e-6,
+        n_jobs: int | None = None,
+        positive: bool = False,
+        device: str | None = None,
+    ) -> None:
+        self.fit_intercept, self.copy_X, self.tol = fit_intercept, copy_X, tol
+        self.n_jobs, self.positive, self.device = n_jobs, positive, device
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """X is (n, d), y is (n,) or (n, k), and sample_weight is (n,)."""
+        problem = self._problem(X, y, sample_weight)
+        with problem.backend.session(problem.order):
+            coef, intercept, _, values = ridge_fixed.least_squares(problem)
+            assert values is not None
+            self._keep(problem, coef, intercept, problem.vectors)
+            singular = problem.backend.xp.zeros(min(problem.inputs["A"].shape), self.coef_.dtype)
+            singular[: len(values)] = values
+            self.rank_, self.singular_ = len(values), problem.delivered(singular)
+        return self
+
+
+class Ridge(_Linear):
+    """Least squares plus alpha * |coef_|^2. `alpha` is one penalty, or one for each target.
+
+    Attributes:
+        coef_, intercept_: as in `LinearRegression`.
+        solver_: the factorization that ran: "cholesky", "qr" or "svd".
+        n_iter_: (k,). Ones, since the solvers are direct.
+    """
+
+    def __init__(
+        self,
+        alpha: Any = 1.0,
+        *,
+        fit_intercept: bool = True,
+        copy_X: bool = True,
+        max_iter: int | None = None,
+        tol: float = 1e-4,
+        solver: str = "auto",
+        positive: bool = False,
+        random_state: Any = None,
+        device: str | None = None,
+    ) -> None:
+        self.alpha, self.fit_intercept, self.copy_X = alpha, fit_intercept, copy_X
+        self.max_iter, self.tol, self.solver = max_iter, tol, solver
+        self.positive, self.random_state, self.device = positive, random_state, device
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """X is (n, d), y is (n,) or (n, k), and sample_weight is (n,)."""
+        if self.solver not in SOLVERS:
+            raise InputError(f"solver={self.solver!r} is not known. Use one of {SOLVERS}.")
+        alphas = penalties(self.alpha, "alpha")
+        shared = float(alphas[0]) if (alphas == alphas[0]).all() else 0.0
+        problem = self._problem(X, y, sample_weight, ridge=shared, inference=not shared)
+        targets = problem.source.shape[3]
+        if len(alphas) not in (1, targets):
+            raise InputError(f"alpha has {len(alphas)} penalties, but y has {targets} targets.")
+        with problem.backend.session(problem.order):
+            if shared:
+                line = ridge_fixed.ridge(problem)
+            elif alphas.any():
+                line = ridge_fixed.from_spectrum(problem, alphas)
+            else:
+                line = ridge_fixed.least_squares(problem)
+            self._keep(problem, line.coef, line.intercept, targets == 1)
+        self.solver_ = line.method.name.lower().replace("normal", "cholesky")
+        self.n_iter_ = np.ones(targets, int)
+        return self
+
+
+class RidgeCV(_Linear):
+    """Ridge with the best of `alphas`, by exact leave-one-out or by the folds of `cv`.
+
+    Attributes:
+        coef_, intercept_: as in `LinearRegression`.
+        alpha_, best_score_: numbers, or (k,) with `alpha_per_target`. The default score is minus
+            the mean squared error for leave-one-out, and the mean R^2 over given folds.
+        cv_results_: with `store_cv_results`, (n, penalties) or (n, k, penalties): the squared
+            leave-one-out errors, or the predictions if `scoring` is set.
+    """
+
+    def __init__(
+        self,
+        alphas: Any = (0.1, 1.0, 10.0),
+        *,
+        fit_intercept: bool = True,
+        scoring: Any = None,
+        cv: Any = None,
+        gcv_mode: str | None = None,
+        store_cv_results: bool = False,
+        alpha_per_target: bool = False,
+        device: str | None = None,
+    ) -> None:
+        self.alphas, self.fit_intercept, self.scoring, self.cv = alphas, fit_intercept, scoring, cv
+        self.gcv_mode, self.store_cv_results = gcv_mode, store_cv_results
+        self.alpha_per_target, self.device = alpha_per_target, device
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """As for `Ridge`. `groups`, (n,), goes to the splitter `cv`."""
+        if self.cv is not None and self.store_cv_results:
+            raise InputError("cv!=None and store_cv_results=True are incompatible.")
+        tried = penalties(self.alphas, "alphas")
+        problem = self._problem(X, y, sample_weight)
+        backend, targets = problem.backend, problem.source.shape[3]
+        own = bool(self.alpha_per_target) and targets > 1
+        score = None if self.scoring is None else _Score(self, own)
+        with backend.session(problem.order):
+            search = ridge_search.Search(problem, tried, score)
+            if self.cv is None:
+                scores, results = search.leave_one_out(self.store_cv_results)
+                if self.store_cv_results:
+                    self.cv_results_ = results
+            else:
+                X, y = (_for_splitter(problem.inputs[name]) for name in ("A", "b"))
+                scores = search.folds(check_cv(self.cv).split(X, y, groups))
+            scores = scores if own else scores.mean(axis=1, keepdims=True)
+            # A score may be undefined, as R^2 is on a fold of one row.
+            best = np.where(np.isnan(scores), -np.inf, scores).argmax(axis=0)
+            self._keep(problem, *search.solve(tried[best]), targets == 1)
+        top = scores[best, np.arange(len(best))]
+        self.alpha_ = tried[best] if own else float(tried[best[0]])
+        self.best_score_ = top if own else float(top[0])
+        return self
+
+
+def _for_splitter(array: Array) -> np.ndarray:
+    """A splitter needs only the number of rows of X, and may read a single target."""
+    if isinstance(array, np.ndarray) or array.ndim == 1:
+        return on_host(array)
+    return np.broadcast_to(0.0, array.shape)
+
+
+class _Identity(RegressorMixin, BaseEstimator):
+    """Lets a scorer judge predictions that are already made."""
+
+    def predict(self, predictions: np.ndarray) -> np.ndarray:
+        return predictions
+
+
+class _Score:
+    """`RidgeCV.scoring` as a function of held-out predictions: one score, or one a target."""
+
+    def __init__(self, estimator: RidgeCV, per_target: bool) -> None:
+        self.scorer, self.per_target = check_scoring(estimator, estimator.scoring), per_target
+
+    def __call__(self, y: np.ndarray, predictions: np.ndarray, weights: Any) -> list[float]:
+        options = {} if weights is None else {"sample_weight": weights}
+        parts: Any = range(y.shape[1]) if self.per_target or y.shape[1] == 1 else [slice(None)]
+        return [self.scorer(_Identity(), predictions[:, at], y[:, at], **options) for at in parts]
