@@ -1,0 +1,188 @@
+"""Least squares on rows that are each seen once."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from gpulsq import thresholds
+from gpulsq.backend.cpu import CPU
+from gpulsq.backend.devices import choose_backend
+from gpulsq.errors import InputError, InputTypeError
+from gpulsq.problem import Options, Problem
+from gpulsq.result import Solution
+from gpulsq.streaming import finish
+from gpulsq.streaming.plain import Plan
+from gpulsq.streaming.reduction import Form, Reduced, reduce
+from gpulsq.streaming.sums import Sums
+
+if TYPE_CHECKING:
+    from gpulsq.regression.results import Fit
+
+FORMAT = 1  # of a pickle; docs/streaming.md describes it
+# Short chunks wait until they have this many rows or numbers, since a pass has a fixed cost.
+WAITING_ROWS, WAITING_ELEMENTS = 2048, 1 << 17
+_ARRAYS = ("products", "products_low", "squares", "squares_low", "scale", "count", "log_weights")
+
+
+class Accumulator:
+    """Takes rows in chunks, in memory that does not grow with them, and solves at any time.
+
+    The answer is at least as accurate as Householder QR of all the rows, with `solve`'s rank rule.
+    One accumulator is not for several threads at once: give each its own, and merge them.
+
+    Args:
+        missing: what a NaN does, as in `solve`. Under "drop", once a target has a gap of its own,
+            each target keeps its own d x d sums.
+        precise: form every product in doubled precision, even where plain ones are safe.
+        device: where the chunks are reduced, as in `solve`. Results are CuPy arrays if any chunk
+            was one.
+    """
+
+    def __init__(
+        self, *, missing: str = "raise", precise: bool = False, device: str | None = None
+    ) -> None:
+        self._options, self._device = Options(missing=missing, precise=precise), device
+        choose_backend({}, device, 0.0)
+        self._form: Form | None = None
+        self._reduced: Reduced | None = None
+        self._plan: Plan | None = None
+        self._waiting: list[tuple[np.ndarray, np.ndarray, np.ndarray | None]] = []
+        self._rows = self._waiting_rows = 0
+
+    @property
+    def rows(self) -> int:
+        """How many rows it was given, with those that were dropped or have weight zero."""
+        return self._rows
+
+    def __repr__(self) -> str:
+        if self._form is None:
+            return "Accumulator(no rows)"
+        return f"Accumulator({self._form.describe()}, n = {self._rows})"
+
+    def update(self, A: Any, b: Any, weights: Any = None) -> Self:
+        """Add rows: A is (n, d), and b and weights are (n,) or (n, k). Any n will do, even zero.
+
+        The arrays are not kept, so they may be refilled. After an error nothing has changed.
+        """
+        b = np.array(None) if b is None else b  # the gate refuses it
+        problem = Problem(A, b, weights, self._options, self._device)
+        own = Form.of(problem)
+        form = own if self._form is None else self._form.joined(own)
+        most = min(WAITING_ROWS, WAITING_ELEMENTS // (1 + form.columns + (form.targets or 1)))
+        if problem.rows < most and not own.own_weights and (copies := _ordinary_copies(problem)):
+            if self._waiting_rows >= most:
+                self._reduced, self._waiting, self._waiting_rows = self._total(), [], 0
+            self._waiting.append(copies)
+            self._waiting_rows += max(1, problem.rows)
+        else:
+            found, plan = reduce(self._repaid(problem), self._plan)
+            self._reduced, self._plan = _sum(self._reduced, found), plan
+        self._form, self._rows = form, self._rows + problem.rows
+        return self
+
+    def _repaid(self, problem: Problem) -> Problem:
+        """A long stream repays loading the kernels, however short its chunks are."""
+        problem.work = problem.work * (self._rows + problem.rows) // max(1, problem.rows)
+        return problem
+
+    def merge(self, other: "Accumulator") -> Self:
+        """Add the rows of `other`, which is left as it was."""
+        if not isinstance(other, Accumulator):
+            raise InputTypeError(f"merge takes an Accumulator, not {type(other).__name__}.")
+        if other._options.missing != self._options.missing:
+            raise InputError(
+                f"An accumulator with missing={self._options.missing!r} cannot take one with "
+                f"missing={other._options.missing!r}. Give both the same."
+            )
+        if other._form is not None:
+            form = other._form if self._form is None else self._form.joined(other._form)
+            self._reduced = _sum(self._reduced, other._total())
+            self._form, self._rows = form, self._rows + other._rows
+        return self
+
+    def _total(self) -> Reduced:
+        """With the rows that wait. They go on waiting, so that looking never changes a bit."""
+        if self._form is None:
+            raise InputError("This accumulator has had no chunk yet. Call update(A, b) first.")
+        total = self._reduced
+        if self._waiting:
+            a, b, weights = zip(*self._waiting, strict=True)
+            joined = None
+            if any(some is not None for some in weights):
+                pairs = zip(weights, a, strict=True)
+                joined = np.concatenate([np.ones(len(x)) if w is None else w for w, x in pairs])
+            problem = Problem(np.concatenate(a), np.concatenate(b), joined, self._options, "cpu")
+            total = _sum(total, reduce(self._repaid(problem), self._plan)[0])
+        assert total is not None
+        return replace(total, form=self._form)
+
+    def solve(
+        self, *, method: str = "auto", ridge: float = 0.0, rcond: float | None = None
+    ) -> Solution:
+        """What `gpulsq.solve` gives for the rows so far. The keywords are its own."""
+        options = replace(self._options, method=method, ridge=ridge, rcond=rcond).as_in_lstsq()
+        return finish.solution(self._total(), options)
+
+    def fit(
+        self,
+        *,
+        intercept: bool = True,
+        cov: str = "classical",
+        method: str = "auto",
+        ridge: float = 0.0,
+        rcond: float | None = None,
+        use_t: bool | None = None,
+        names: Sequence[str] | None = None,
+        targets: Sequence[str] | None = None,
+    ) -> "Fit":
+        """What `gpulsq.fit` gives for the rows so far, but for residuals and leverage.
+
+        `names` and `targets` name the columns of A and of b.
+        """
+        if cov != "classical":
+            raise InputError(
+                f"cov={cov!r} needs each row's residual, and an accumulator keeps no rows. Use "
+                "gpulsq.streaming.chunks.fit_chunks or Dask, which read them twice."
+            )
+        options = replace(self._options, method=method, ridge=ridge, rcond=rcond).as_in_lstsq()
+        fitted = finish.Fitted(self._total(), options, intercept)
+        return fitted.result(names=names, targets=targets, use_t=use_t)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"format": FORMAT, "rows": self._rows}
+        state |= {"missing": self._options.missing, "precise": self._options.precise}
+        if self._form is not None:
+            state |= self._form._asdict()
+            state |= dict(zip(_ARRAYS, self._total().sums.on(CPU).arrays(), strict=True))
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.get("format") != FORMAT:
+            raise InputError(
+                f"This accumulator was saved in format {state.get('format')}, and this version of "
+                f"gpulsq reads format {FORMAT}. Load it with the version that saved it."
+            )
+        Accumulator.__init__(self, missing=state["missing"], precise=state["precise"])
+        self._rows = state["rows"]
+        if "columns" in state:
+            self._form = Form(*(state[name] for name in Form._fields))
+            sums = Sums.of_arrays(CPU, [state[name] for name in _ARRAYS])
+            self._reduced = Reduced(self._form, sums)
+
+
+def _sum(one: Reduced | None, other: Reduced) -> Reduced:
+    return other if one is None else one + other
+
+
+def _ordinary_copies(problem: Problem) -> Any:
+    """A, b and the weights, if they are on the host and hold nothing that could be refused."""
+    arrays = problem.inputs
+    if problem.backend is not CPU or any(type(x) is not np.ndarray for x in arrays.values()):
+        return None
+    largest = np.float64(1 / thresholds.SMALLEST_ENTRY)
+    if not all(np.abs(x).max(initial=0) <= largest for x in arrays.values()):
+        return None
+    copies = (arrays.get(name) for name in ("A", "b", "weights"))
+    return tuple(x if x is None else x.astype(np.promote_types(x.dtype, float)) for x in copies)

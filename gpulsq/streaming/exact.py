@@ -1,0 +1,139 @@
+"""The sums of any rows, with every product in doubled precision.
+
+This is right whatever the conditioning, the rank and the units, at a few times the cost of
+`plain`. It also takes stacks, and is where non-finite values are found.
+"""
+
+from typing import Any
+
+from gpulsq.backend.protocol import Array, Kernels, Tile
+from gpulsq.doubled import Doubled, exact_product
+from gpulsq.operand import cut
+from gpulsq.problem import working_type
+from gpulsq.solvers import survey
+from gpulsq.solvers.extended import power_of_two
+from gpulsq.solvers.system import System
+from gpulsq.streaming import products
+from gpulsq.streaming.products import Slices
+from gpulsq.streaming.sums import Sums, mirrored, tally
+
+# The longest sums whose rounding stays clear of the rank cutoff, sliced and in the kernel.
+SLAB_ROWS, KERNEL_SLAB_ROWS = 512, 2048
+KERNEL_SLABS = 8  # one for each lane
+KERNEL_WIDTH = 128  # d + k; past it sliced matmuls are the faster
+
+
+def reduce(system: System) -> Sums:
+    backend = system.backend
+    members, rows, columns, targets = system.shape
+    found = Sums.zeros(backend, members, columns + 1, targets, working_type(system.problem.dtype))
+
+    def fill(run: slice) -> None:
+        found[run] = _in_range(system.select(run))
+
+    if rows and members:
+        size = (min(rows, KERNEL_SLAB_ROWS) + columns) * (columns + 1 + targets)
+        at_once = max(2 * backend.tile_elements // size, KERNEL_SLABS if _kernels(system) else 1)
+        backend.each(fill, cut(members, at_once))
+    return found
+
+
+def _kernels(system: System) -> Kernels | None:
+    suits = system.shape[2] + system.shape[3] <= KERNEL_WIDTH
+    return system.backend.kernels(system.problem.work) if suits else None
+
+
+def _in_range(system: System) -> Sums:
+    backend, xp, sums = system.backend, system.backend.xp, _sums(system, None)
+    ordinary = survey.in_range(sums.diagonal())
+    if ordinary.all():
+        return sums
+
+    def work(rows: slice) -> Array:
+        a, b, weights = _tile(system, rows)
+        sizes = xp.abs(xp.concatenate([a, b], axis=2))
+        return (sizes if weights is None else sizes * xp.sqrt(weights)).max(axis=1)
+
+    largest = backend.fold(work, system.row_runs(), xp.maximum)
+    finite = xp.isfinite(largest)
+    if system.problem.options.missing != "propagate" and not finite.all():
+        survey.refuse(system.select(backend.nonzero(~finite.all(axis=1))[:1]))
+    extreme = finite & ~ordinary & (largest > 0)
+    if not extreme.any():
+        return sums
+    return _sums(system, 1 / power_of_two(xp.where(extreme, largest, 0.0), xp))
+
+
+def _tile(system: System, rows: slice) -> Tile:
+    """With the column of ones, and a member for every member."""
+    xp, members = system.backend.xp, system.shape[0]
+    a, b, weights = system.tile(rows)
+    design = xp.empty((members, a.shape[1], a.shape[2] + 1), working_type(system.problem.dtype))
+    design[:, :, 0], design[:, :, 1:] = 1, a
+    b = xp.broadcast_to(b.astype(design.dtype, copy=False), (members, *b.shape[1:]))
+    if weights is not None:
+        weights = xp.broadcast_to(weights, (members, *weights.shape[1:]))
+    return Tile(design, b, weights)
+
+
+def _sums(system: System, scale: Array | None) -> Sums:
+    backend, xp, kernels = system.backend, system.backend.xp, _kernels(system)
+    members, rows, columns, targets = system.shape
+    order = columns + 1
+    if kernels:
+        least = KERNEL_SLABS if members < KERNEL_SLABS else 1
+        height, step = KERNEL_SLAB_ROWS, KERNEL_SLAB_ROWS * least
+    else:
+        # Complex products have twice the terms.
+        least, height = 1, SLAB_ROWS // (2 if system.problem.dtype.kind == "c" else 1)
+        size = members * (height + order) * (order + targets)
+        step = height * max(1, backend.tile_elements // 2 // size)
+
+    def work(run: slice) -> tuple[Any, ...]:
+        a, b, weights = _tile(system, run)
+        counted = tally(backend, weights, members, a.shape[1])
+        if weights is not None and (scale is not None or not kernels):
+            # Roots would round, so the rows take only the weights' powers of two.
+            roots = power_of_two(xp.sqrt(weights), xp)
+            a, b, weights = a * roots, b * roots, weights / roots / roots
+        if scale is not None:
+            a, b = a * scale[:, None, :order], b * scale[:, None, order:]
+        slabs = max(least, -(-a.shape[1] // height))
+        tile = Tile(*(_in_slabs(part, slabs, xp) for part in (a, b, weights)))
+        found = _compiled(system, kernels, tile) if kernels else _sliced(system, tile)
+        by_member = (s.apply(lambda p: p.reshape(members, slabs, *p.shape[1:])) for s in found)
+        return *map(products.total, by_member), *counted
+
+    runs = [slice(first, min(first + step, rows)) for first in range(0, rows, step)]
+    upper, squares, count, log_weights = system.total(work, runs)
+    if kernels:
+        upper = upper.apply(lambda part: mirrored(part, xp))
+    units = xp.ones((members, order + targets)) if scale is None else scale
+    return Sums(backend, upper, squares, units, count, log_weights)
+
+
+def _in_slabs(block: Array | None, slabs: int, xp: Any) -> Array:
+    if block is None:
+        return None
+    members, rows, columns = block.shape
+    if spare := -rows % slabs:
+        block = xp.concatenate([block, xp.zeros((members, spare, columns), block.dtype)], axis=1)
+    return block.reshape(members * slabs, (rows + spare) // slabs, columns)
+
+
+def _compiled(system: System, kernels: Kernels, tile: Tile) -> tuple[Doubled, Doubled]:
+    order = tile.a.shape[2]
+    found = kernels.doubled_sums(tile, system.problem.limits(tile)._replace(drop=False))
+    return found[:, :order], found[:, order, order:]
+
+
+def _sliced(system: System, tile: Tile) -> tuple[Doubled, Doubled]:
+    backend, xp = system.backend, system.backend.xp
+    a, b = Slices.of(tile.a, xp), Slices.of(tile.b, xp)
+    if tile.weights is None:
+        left, left_b, gram = a, b, products.gram(backend, a)
+    else:
+        left, left_b = (Slices.of(exact_product(part, tile.weights), xp) for part in tile[:2])
+        gram = products.inner(backend, left, a)
+    upper = products.joined([gram, products.inner(backend, left, b)], 2, xp)
+    return upper, products.dots(backend, left_b, b)
