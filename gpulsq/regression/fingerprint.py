@@ -18,7 +18,7 @@ IN_PLACE_OF_A_GAP = 0.7390851332151607  # any number that data are unlikely to h
 def fingerprint(problem: Problem) -> Array:
     """A sum of each column with weights that follow no pattern, so that order matters too."""
     source = problem.source
-    gaps = problem.options.missing != "raise" or source.weights is not None
+    gaps = problem.options.missing != "raise" or problem.may_lack_rows
     operands = [part for part in (source.a, source.b, source.weights) if part is not None]
     return problem.backend.xp.concatenate([_of(operand, gaps) for operand in operands])
 

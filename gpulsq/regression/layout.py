@@ -36,7 +36,7 @@ class Layout:
         axes = ((), (0,)) if self.target_axes else ((0,), ())
         return Layout(self.axes[1:], *axes, self.vectors, self.own_rows, self.dtype)
 
-    def full(self, values: Array) -> Array:
+    def full(self, values: Array, one_target: bool = False) -> Array:
         """(m, ..., k or 1) -> (*batch, ..., k), a view that may repeat itself."""
         xp, inner = backend_of(values).xp, values.shape[1:-1]
         members = [self.axes[axis] for axis in self.member_axes]
@@ -47,13 +47,13 @@ class Layout:
         place |= {axis: after + at for at, axis in enumerate(self.target_axes)}
         *batch, k = (place[axis] for axis in range(len(self.axes)))
         values = values.transpose(*batch, *range(len(members), after), k)
-        shape = (*self.axes[:-1], *inner, self.axes[-1])
+        shape = (*self.axes[:-1], *inner, values.shape[-1] if one_target else self.axes[-1])
         return values if values.shape == shape else xp.broadcast_to(values, shape)
 
     def shaped(self, values: Array, dtype: Any = None, per_problem: bool = False) -> Array:
         """As `full`, but as a result. With `per_problem`, `values` come without their last axis."""
-        shaped = self.full(values[..., None] if per_problem else values)
-        if self.vectors or (per_problem and not self.own_rows):
-            shaped = shaped[..., 0]
+        drop_k = self.vectors or (per_problem and not self.own_rows)
+        shaped = self.full(values[..., None] if per_problem else values, drop_k)
+        shaped = shaped[..., 0] if drop_k else shaped
         shaped = shaped.astype(dtype or self.dtype, copy=shaped.size != values.size)
         return shaped[()] if isinstance(shaped, np.ndarray) and shaped.ndim == 0 else shaped

@@ -46,8 +46,7 @@ class Piece(NamedTuple):
 def pieces(problem: Problem, spans: Spans | None, tile_rows: int, targets: slice) -> list[Piece]:
     """Pieces that cover all members, in tiles of about `tile_rows` rows over all their members."""
     if spans is None:
-        masked = problem.source.weights is not None or problem.options.missing == "drop"
-        systems = [System.whole(problem, problem.source, masked=masked)]
+        systems = [System.whole(problem, problem.source)]
     else:
         systems = _by_size(problem, spans)
     return [

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from operator import add
 
 from gpulsq.backend.devices import deliver
-from gpulsq.backend.protocol import Array, Tile
+from gpulsq.backend.protocol import Array
 from gpulsq.errors import InputError
 from gpulsq.operand import cut, length
 from gpulsq.problem import Problem, float_type, without_absent_rows
@@ -57,8 +57,8 @@ class Rows:
         e, xp = self.estimates, self.problem.backend.xp
         members, columns, targets = e.coef.shape
         size = members * columns**2
-        if self.kind == "cluster":  # each cluster has totals too
-            count = min(self.problem.rows, int(self.clusters[0].max()) + 1) if size else 0
+        if self.kind == "cluster" and self.problem.rows:  # each cluster has totals too
+            count = int(self.clusters[0].max()) + 1
             size += columns * (count if len(self.clusters) == 1 else self.problem.rows)
         keep = targets == 1 or members * columns**2 * targets <= KEPT_MEAT
         errors, meats = [], []
@@ -151,7 +151,7 @@ class Rows:
             if what == "resid":
                 values = tile.b - values
             if what != "fitted" and (drop or tile.weights is not None):
-                counted: Tile = without_absent_rows(tile, drop, xp)
+                counted = without_absent_rows(tile, drop, xp)
                 values = xp.where(counted.weights != 0, values, xp.nan)
             found[members, run] = values
 

@@ -70,7 +70,8 @@ class SandwichSums:
             count = (totals[:, :, -1] > 0).sum(axis=1)
             fewest = count if fewest is None else xp.minimum(fewest, count)
             factor = xp.where(count > 1, sign * count / (count - 1) * (nobs - 1) / df, xp.nan)
-            shape = (members, totals.shape[1], (totals.shape[2] - 1) // max(1, columns), columns)
+            targets = (totals.shape[2] - 1) // columns if columns else 1
+            shape = (members, totals.shape[1], targets, columns)
             scores = totals[:, :, :-1].reshape(shape).swapaxes(1, 2) @ whitener[:, None]
             meat = meat + grams(backend, scores) * factor[:, None, None, None]
         return meat, fewest
