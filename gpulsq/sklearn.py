@@ -88,7 +88,7 @@ class _Linear(MultiOutputMixin, RegressorMixin, BaseEstimator):
             self, X if hasattr(X, "columns") else array, reset=False, skip_check_array=True
         )
         if isinstance(array, np.ma.MaskedArray):
-            array = array.astype(np.result_type(array, np.float32)).filled(np.nan)
+            array = np.ma.filled(array.astype(np.result_type(array, np.float32)), np.nan)
         found, backend = predict(array, self.coef_.T, self.intercept_), backend_of(array)
         with backend.session():
             # A NaN or an infinity in X shows in its row's predictions, which are fewer to check.

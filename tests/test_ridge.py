@@ -1,6 +1,7 @@
 """`ridge_cv` against refits in 220-digit arithmetic, and against brute force."""
 
 import functools
+import gc
 import tracemalloc
 
 import mpmath
@@ -253,6 +254,19 @@ def test_the_workspace_is_less_than_the_data(shape):
         tracemalloc.stop()
     assert found.coef.shape == (d, k)
     assert peak - held < X.nbytes + y.nbytes
+
+
+def test_nothing_large_waits_for_the_garbage_collector():
+    X, y, _ = random_data(300, 400, 600)
+    gc.disable()
+    tracemalloc.start()
+    try:
+        found = ridge_cv(X, y, np.geomspace(0.1, 1e4, 20), cv=3)
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert held < 1.5 * found.coef.nbytes
 
 
 @pytest.mark.parametrize("cv", [None, 2, [([0, 1, 2], [3])]])

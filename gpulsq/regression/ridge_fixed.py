@@ -1,5 +1,7 @@
 """Fits at given penalties, with the intercept outside both the penalty and the norm."""
 
+from copy import copy
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +14,9 @@ from gpulsq.regression.ridge_data import Regression
 from gpulsq.regression.ridge_spectrum import Spectrum, decompose, for_coefficients
 from gpulsq.regression.ridge_svd import graded_svd
 from gpulsq.result import Method
-from gpulsq.solvers import ladder
+from gpulsq.solvers import auto, ladder
+from gpulsq.solvers.answer import Answer
+from gpulsq.solvers.factorization import accurate
 
 
 class Line(NamedTuple):
@@ -30,12 +34,20 @@ def least_squares(problem: Regression) -> Line:
     rows = problem.present()
     if (problem.rows if rows is None else len(rows)) <= problem.columns:
         return from_spectrum(problem, np.zeros(1))
-    answer = stacks.find_answer(problem)
-    rank = int(answer.rank[0])
-    x, whitener = answer.x[0], answer.whitener[0, :, :rank]
+    whole = problem.system(None)
+    (part,) = auto.factorize(whole)
+    system, factorization, rank = part.system, part.factorization, part.factorization.rank
+    # An answer for inference would spend a pass in doubled precision on its whitener.
+    plain = copy(problem)
+    plain.inference = False
+    answer = Answer(plain, 1, whole.shape[3])
+    auto.solve_parts([part._replace(system=replace(system, problem=plain))], whole, answer)
+    units = 1.0 if system.a_scale is None else system.a_scale[0, :, None]
+    x, whitener = answer.x[0], accurate(system, factorization).matrix()[0] * units
     if first and rank < problem.columns:
         # The solver's x is shortest with the intercept counted. Slide it along the null space.
-        null, both = answer.null[0, :, : problem.columns - rank], xp.concatenate([x, whitener], 1)
+        assert factorization.null is not None
+        null, both = factorization.null[0] * units, xp.concatenate([x, whitener], axis=1)
         both -= null @ _solve(problem, null[1:], both[1:], 0.0)[0]
         x, whitener = both[:, : x.shape[1]].astype(problem.dtype), both[:, x.shape[1] :]
     # These rows of the whitener are a root of the centred Gram matrix's pseudoinverse.

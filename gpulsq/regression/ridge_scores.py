@@ -10,8 +10,8 @@ from typing import NamedTuple
 from gpulsq.backend.protocol import Array
 from gpulsq.errors import InputError
 from gpulsq.operand import cut, length, positions
-from gpulsq.regression.ridge_data import Regression, row_numbers, row_weights
-from gpulsq.regression.ridge_spectrum import Spectrum, decompose
+from gpulsq.regression.ridge_data import Regression, row_numbers, row_weights, total
+from gpulsq.regression.ridge_spectrum import Spectrum, block_elements, decompose
 from gpulsq.solvers.system import System
 
 # One minus a leverage has an error of about 1e-15. Below this the row is left out by refitting.
@@ -68,7 +68,7 @@ def leave_one_out(spectrum: Spectrum, alphas: Array, residuals: Array | None = N
     if count < 2:
         raise InputError("Leave-one-out needs two rows or more, but there is 1 sample.")
     if outside is None:
-        gains, rest = -spectrum.kept(alphas), xp.ones((count, 1))
+        gains, rest = -spectrum.kept(alphas), xp.broadcast_to(xp.ones(1), (count, 1))
     else:
         # U is square, so summing what the fit gives up avoids all cancellation.
         values = spectrum.values[:, None]
@@ -77,7 +77,25 @@ def leave_one_out(spectrum: Spectrum, alphas: Array, residuals: Array | None = N
         rest = (outside * outside).sum(axis=1, keepdims=True)
         outside, rest = outside * (rest > OUTSIDE_NOISE), rest * (rest > OUTSIDE_NOISE)
     exact_scale = xp.concatenate([gains, xp.zeros((1, len(alphas)))]).max(axis=0)
-    doubtful = xp.zeros(count, bool)
+    doubtful, smallest = xp.zeros(count, bool), int(alphas.argmin())
+
+    def factors(basis: Array, rows: slice) -> Array:
+        """One over one minus the leverages; zero for the rows that need a refit."""
+        slack = (basis * basis) @ gains
+        slack += rest[rows]
+        if outside is None:
+            sound = slack[:, smallest] > LEAST_SLACK
+        else:
+            sound = (slack > LEAST_SLACK * xp.where(rest[rows] > 0, 1.0, exact_scale)).all(axis=1)
+        doubtful[rows] = ~sound
+        slack += xp.where(sound, 0.0, xp.inf)[:, None]
+        return xp.reciprocal(slack, out=slack)
+
+    # Where U is kept for many runs of targets, these are worth keeping too.
+    known = None
+    if spectrum.left is not None and count * len(alphas) <= block_elements(backend):
+        runs = cut(count, max(LEAST_TILE_ROWS, backend.tile_elements // max(1, len(gains))))
+        known = xp.concatenate(backend.each(lambda at: factors(spectrum.basis(at), at), runs))
 
     def blocks(some: Spectrum) -> Callable[[slice], Block]:
         levels, missed = some.levels(), None
@@ -86,25 +104,16 @@ def leave_one_out(spectrum: Spectrum, alphas: Array, residuals: Array | None = N
 
         def block(rows: slice) -> Block:
             basis = some.basis(rows)
-            slack = (basis * basis) @ gains
-            slack += rest[rows]
             if outside is None:
-                base, sound = some.targets(some.system, rows, levels), slack[:, smallest]
-                sound = sound > LEAST_SLACK
+                base = some.targets(some.system, rows, levels)
             else:
                 base = None if missed is None else outside[rows] @ missed
-                sound = slack > LEAST_SLACK * xp.where(rest[rows] > 0, 1.0, exact_scale)
-                sound = sound.all(axis=1)
-            doubtful[rows] = ~sound
-            slack += xp.where(sound, 0.0, xp.inf)[:, None]
-            return Block(basis, base, xp.reciprocal(slack, out=slack))
+            return Block(basis, base, factors(basis, rows) if known is None else known[rows])
 
         return block
 
-    smallest = int(alphas.argmin())
     sums = _sweep(spectrum, system, gains, blocks, residuals)
-    refits = backend.nonzero(doubtful).tolist()
-    for row in refits:
+    for row in backend.nonzero(doubtful).tolist():
         rows = positions(row_numbers(system, slice(0, count)), xp)
         others = decompose(problem.system(xp.concatenate([rows[:row], rows[row + 1 :]])))
         sums += held_out(others, problem.system(rows[row : row + 1]), alphas, residuals)
@@ -144,7 +153,7 @@ def _sweep(
 
         fitting = backend.tile_elements // (penalties * targets + scored.shape[2])
         runs = cut(scored.shape[1], max(fitting, LEAST_TILE_ROWS, min(rank, 1024) // 2))
-        sums[:, run] = scored.total(squares, runs)[0].reshape(penalties, targets)
+        sums[:, run] = total(scored, squares, runs)[0].reshape(penalties, targets)
 
     backend.each(work, spectrum.target_runs(penalties))
     return sums

@@ -11,7 +11,7 @@ from gpulsq.backend.protocol import Array, Backend, Tile
 from gpulsq.operand import Index, cut
 from gpulsq.problem import Source
 from gpulsq.regression.ridge_centring import Centring
-from gpulsq.regression.ridge_data import read_targets, row_weights, unscaled
+from gpulsq.regression.ridge_data import read_targets, row_weights, total, unscaled
 from gpulsq.regression.ridge_svd import complement, graded_svd
 from gpulsq.result import Method
 from gpulsq.solvers import auto, ladder, normal
@@ -23,6 +23,7 @@ from gpulsq.solvers.system import System
 LEAST_BLOCK = 1 << 21
 KEPT_BLOCKS = 4  # a tall U up to this size is stored; a larger one is rebuilt from each tile of X
 LEAST_TARGETS = 32
+LEAST_DEPTH = 1024  # a low rank counts as this, so that tiles of residuals stay in cache
 # The blur in a wide design's null space is eps times the square of the range of s. Removing it
 # takes d^3 work.
 NULL_SPACE_RANGE, NULL_SPACE_COLUMNS = 1e4, 1024
@@ -52,7 +53,7 @@ class Spectrum:
         """Runs of targets whose coordinates, `width` times over, fill a block."""
         _, _, columns, targets = self.system.shape
         rank = max(1, len(self.values))
-        most = block_elements(self.system.backend) // max(rank * width, columns, 1024)
+        most = block_elements(self.system.backend) // max(max(rank, LEAST_DEPTH) * width, columns)
         # Rebuilding U must cost less than using it.
         return cut(targets, max(most, LEAST_TARGETS, (self.left is None) * 4 * rank // width))
 
@@ -88,7 +89,7 @@ class Spectrum:
             return (system.backend.inner(basis[None], self.targets(system, rows, levels)[None])[0],)
 
         # The polish corrects U as it was rounded, so the tiles must be the same ones.
-        (found,) = system.total(work, None if self.polish is None else self.polished_runs())
+        (found,) = total(system, work, None if self.polish is None else self.polished_runs())
         return self.directions.T @ found if plain else found
 
     def polished_runs(self) -> list[slice]:
@@ -180,7 +181,7 @@ def _tall(system: System) -> Spectrum:
     runs = found.polished_runs()
     if rough:
         # Cholesky QR from the large directions down moves each by no more than its own error.
-        (gram,) = system.total(lambda rows: (backend.gram(found.basis(rows)[None]),), runs)
+        (gram,) = total(system, lambda rows: (backend.gram(found.basis(rows)[None]),), runs)
         found = replace(found, polish=backend.inverse_cholesky(gram)[0])
     if stored and (rough or len(found.target_runs(LEAST_TARGETS)) > 1):
         left = xp.empty((system.shape[1], len(values)))
