@@ -1,6 +1,10 @@
 """The entry points."""
 
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any, ParamSpec
 
 import numpy as np
 
@@ -8,9 +12,13 @@ from gpulsq.backend.protocol import Array
 from gpulsq.batch import groups as grouped
 from gpulsq.batch import stacks, windows
 from gpulsq.decompositions import Factor, pseudoinverse, solve_with_singular_values
-from gpulsq.problem import Options, Problem
+from gpulsq.errors import NonFiniteError
+from gpulsq.problem import Options, Problem, numeric_array
+from gpulsq.regression import fit as regression
+from gpulsq.regression.results import Fit
 from gpulsq.result import Solution
 from gpulsq.solvers import small
+from gpulsq.streaming import is_dask
 
 
 def solve(
@@ -44,18 +52,23 @@ def solve(
         device: "cpu", "cuda" or "cuda:N". By default, where the input is; large NumPy jobs go to
             a GPU if there is one. Results come back to where the input is.
     """
+    if not type(A) is type(b) is np.ndarray or weights is not None:
+        if is_dask(A, b, weights):
+            from gpulsq.streaming import dask
+
+            options = Options(method, ridge, missing, rcond, precise)
+            return dask.solve(A, b, weights=weights, device=device, **asdict(options))
+        A, b = numeric_array(A, "A"), numeric_array(_required(b), "b")
     if (
         weights is rcond is None
+        and precise is False
         and type(ridge) is float
-        and (method, ridge, missing, precise) == _DEFAULTS
+        and (method, ridge, missing) == ("auto", 0.0, "raise")
         and (found := small.solve(A, b, device))
     ):
         return found
     options = Options(method, ridge, missing, rcond, precise).as_in_lstsq()
-    return stacks.solve(Problem(A, _required(b), weights, options, device))
-
-
-_DEFAULTS = ("auto", 0.0, "raise", False)
+    return stacks.solve(Problem(A, b, weights, options, device))
 
 
 def _required(b: Any) -> Any:
@@ -119,6 +132,26 @@ def solve_rolling(
     return windows.solve(Problem(A, _required(b), weights, options, device), window, min_rows)
 
 
+_Arguments = ParamSpec("_Arguments")
+
+
+def _also_on_dask(in_memory: Callable[_Arguments, Fit]) -> Callable[_Arguments, Fit]:
+    @functools.wraps(in_memory)
+    def either(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Fit:
+        if not is_dask(*args, *kwargs.values()):
+            return in_memory(*args, **kwargs)
+        from gpulsq.streaming import dask
+
+        on_dask: Callable[..., Fit] = dask.fit
+        return on_dask(*args, **kwargs)
+
+    either.__module__ = __name__  # so that it pickles by name
+    return either
+
+
+fit = _also_on_dask(regression.fit)
+
+
 def factor(
     A: Any,
     *,
@@ -134,12 +167,21 @@ def factor(
     return Factor(A, weights, Options(method, ridge, missing, rcond, precise).as_in_lstsq(), device)
 
 
+@contextmanager
+def _without_keywords() -> Iterator[None]:
+    try:
+        yield
+    except NonFiniteError as error:
+        raise NonFiniteError(f"{error} These are keywords of gpulsq.solve.") from None
+
+
 def pinv(A: Any, *, rcond: float | None = None, device: str | None = None) -> Array:
     """The Moore-Penrose pseudoinverse, (..., d, n), of A, (..., n, d), under `solve`'s rank rule.
 
     `rcond` is as in `numpy.linalg.pinv`. To solve a problem, `solve` is faster and more accurate.
     """
-    return pseudoinverse(Problem(A, None, None, Options(rcond=rcond), device))
+    with _without_keywords():
+        return pseudoinverse(Problem(A, None, None, Options(rcond=rcond), device))
 
 
 def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Array, Array, Array, Array]:
@@ -152,13 +194,14 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Array, Array, Arr
         rank: (...).
         s: (..., min(n, d)). The singular values of a.
     """
+    a, b = numeric_array(a, "A"), numeric_array(_required(b), "b")
     # Past the tiny sizes, the general route's singular values, from its factor, are the cheaper.
-    tiny = type(a) is np.ndarray and a.size <= small.UNTHREADED_ELEMENTS
-    if tiny and rcond is None and (found := small.solve(a, b, None)):
+    if a.size <= small.UNTHREADED_ELEMENTS and rcond is None and (found := small.solve(a, b, None)):
         residuals = np.array(found.rss, ndmin=1)[: None if len(a) > len(found.x) else 0]
         return found.x, residuals, np.int32(found.rank), small.singular_values(a, found.x.dtype)
-    problem = Problem(a, _required(b), None, Options(rcond=rcond).as_in_lstsq(), None)
-    found, values = solve_with_singular_values(problem)
+    problem = Problem(a, b, None, Options(rcond=rcond).as_in_lstsq(), None)
+    with _without_keywords():
+        found, values = solve_with_singular_values(problem)
     residuals = found.rss[..., None] if problem.vectors else found.rss
     if problem.rows <= problem.columns or (found.rank < problem.columns).any():
         residuals = residuals.reshape(-1)[:0]

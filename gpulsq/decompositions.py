@@ -12,7 +12,7 @@ from gpulsq.problem import Options, Problem, numeric_array, working_type
 from gpulsq.result import Method, Solution
 from gpulsq.solvers import auto
 from gpulsq.solvers.answer import Answer
-from gpulsq.solvers.factorization import Part, accurate
+from gpulsq.solvers.factorization import Part, correction, whitened
 from gpulsq.solvers.system import System
 
 # An A up to this size is copied, so that the caller may reuse theirs. A larger one is watched.
@@ -34,6 +34,11 @@ class Factor:
         self._watched = a.nbytes > COPIED_BYTES
         self._a = a if self._watched else a.copy()
         self._weights = None if weights is None else numeric_array(weights, "weights").copy()
+        if self._weights is not None and self._weights.ndim >= a.ndim:
+            raise ShapeError(
+                f"weights has shape {self._weights.shape}, but must have fewer axes than A. For "
+                "weights that differ between targets, use gpulsq.solve."
+            )
         self._device = device
         self._problem = problem = Problem(self._a, None, self._weights, options, device)
         with problem.backend.session(problem.order):
@@ -52,8 +57,6 @@ class Factor:
         """What `gpulsq.solve(A, b)` gives with these options, for b (..., n) or (..., n, k)."""
         own, weights = self._problem, self._weights
         b = numeric_array(b, "b")
-        if weights is not None and weights.ndim >= self._a.ndim:
-            raise ShapeError("These weights have more axes than A's rows. Use gpulsq.solve.")
         problem = Problem(self._a, b, weights, own.options, self._device, placed_as=own)
         with problem.backend.session(problem.order):
             self._check_unchanged()
@@ -76,7 +79,7 @@ class Factor:
     def project(self, b: Any) -> Array:
         """A x: the projection of b onto A's column space (weighted, and shrunk by any ridge)."""
         b, x = numeric_array(b, "b"), self.solve(b).x
-        a = self._a.filled(float("nan")) if hasattr(self._a, "filled") else self._a
+        a = self._a.astype(x.dtype).filled(float("nan")) if hasattr(self._a, "filled") else self._a
         vectors = b.ndim == 1 or b.ndim == a.ndim - 1
         with self._problem.backend.session(self._problem.order):
             return ((a @ x[..., None])[..., 0] if vectors else a @ x).astype(x.dtype, copy=False)
@@ -164,25 +167,36 @@ def pseudoinverse(problem: Problem) -> Array:
     adjoint = xp.zeros((members, rows, columns), problem.dtype)
 
     def invert(run: Index) -> None:
-        for system, factorization, transposed in auto.factorize(whole.select(run)):
-            tall = system if transposed is None else transposed.system
-            right = accurate(tall, factorization).matrix()
-            left = right if tall.a_scale is None else right * tall.a_scale[:, :, None]
-            left = left.conj().swapaxes(1, 2)
-
-            def fill(block: slice) -> None:
-                product = (tall.weighted(block)[0] @ right) @ left  # noqa: B023
-                if transposed is None:  # noqa: B023
-                    adjoint[system.members, block] = product.conj()  # noqa: B023
-                else:
-                    adjoint[system.members, :, block] = product.swapaxes(1, 2)  # noqa: B023
-
-            backend.each(fill, tall.row_runs())
+        for part in auto.factorize(whole.select(run)):
+            _invert_part(part, adjoint)
 
     with backend.session(problem.order):
         if adjoint.size:
             backend.each(invert, auto.pieces(whole))
         return problem.stacked(adjoint.swapaxes(1, 2), problem.dtype)
+
+
+def _invert_part(part: Part, adjoint: Array) -> None:
+    """With Q = A P as it is computed, A+ = P (Q'Q)^-1 Q', which leaves A+ A = I to eps kappa."""
+    system, factorization, transposed = part
+    tall, backend = system if transposed is None else transposed.system, system.backend
+    left = right = factorization.matrix()
+    gain = float(factorization.gain.max())
+    bits = thresholds.EXTRA_BITS[2] * (gain > thresholds.PLAIN_PRODUCT_GAIN_LIMIT)
+    if gain > thresholds.GRAM_ALONE_GAIN_LIMIT:
+        closer = correction(tall, right, bits)
+        left = right @ (closer @ closer.conj().swapaxes(1, 2))
+    if tall.a_scale is not None:
+        left = left * tall.a_scale[:, :, None]
+
+    def fill(rows: slice) -> None:
+        product = whitened(tall, rows, right, bits) @ left.conj().swapaxes(1, 2)
+        if transposed is None:
+            adjoint[system.members, rows] = product.conj()
+        else:
+            adjoint[system.members, :, rows] = product.swapaxes(1, 2)
+
+    backend.each(fill, tall.without_targets().factor_runs())
 
 
 def solve_with_singular_values(problem: Problem) -> tuple[Solution, Array]:

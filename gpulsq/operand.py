@@ -74,7 +74,7 @@ class Operand:
     def read(self, members: Index, rows: Index, columns: Index | None = None) -> Array:
         """(members or 1, rows, columns) on the device.
 
-        `rows` may be (members, rows) indices, if `members` is an array and `columns` a slice.
+        `rows` may be (members, rows) indices, if `members` is an array.
         """
         if columns is None:
             columns = slice(0, self.shape[2])
@@ -86,6 +86,8 @@ class Operand:
 
     def _slice(self, members: Index, rows: Index, columns: Index) -> Array:
         if not isinstance(rows, slice):
+            if not isinstance(columns, slice):  # then there is one member
+                return self.array[0][rows[:, :, None], columns]
             if self.shared:
                 return _take_rows(self.array[0, :, columns], rows)
             return self.array[:, :, columns][members[:, None], rows]

@@ -34,6 +34,8 @@ class Options:
             value = getattr(self, name)
             if not isinstance(value, str) or value not in allowed:
                 raise InputError(f"{name}={value!r} is not known. Use one of {allowed}.")
+        if not isinstance(self.precise, bool | np.bool_):
+            raise InputTypeError(f"precise={self.precise!r} must be True or False.")
         object.__setattr__(self, "ridge", _number(self.ridge, "ridge"))
         if not 0 <= self.ridge < math.inf:
             raise InputError(f"ridge={self.ridge} must be finite and not negative.")
@@ -59,15 +61,23 @@ def _number(value: Any, name: str) -> float:
 
 def numeric_array(value: Any, name: str) -> Array:
     """`value` as an array of a type that can be solved for."""
+    if type(value) is np.ndarray and value.dtype is FLOAT64:
+        return value
     if hasattr(value, "toarray") or getattr(value, "is_sparse", False) is True:
         raise InputTypeError(
             f"{name} is a sparse matrix, and gpulsq solves dense problems. Pass {name}.toarray(), "
             "or use scipy.sparse.linalg.lsqr."
         )
     try:
+        if isinstance(value, list | tuple) and any(np.ma.isMaskedArray(item) for item in value):
+            value = np.ma.stack(value)  # asarray would unmask them
         array = as_array(value)
+        if array.dtype.kind == "O" and _is_numeric_frame(value):
+            array = value.to_numpy(dtype=float, na_value=np.nan)
     except GpulsqError:
         raise
+    except TypeError as error:
+        raise InputTypeError(f"{name} cannot be read as a dense array: {error}") from error
     except ValueError as error:
         raise ShapeError(f"{name} is not a rectangular array of numbers: {error}") from error
     if array.dtype.kind not in "biu" and array.dtype.char not in "fdFD":
@@ -78,6 +88,14 @@ def numeric_array(value: Any, name: str) -> Array:
             f"{name}.astype(float)."
         )
     return array
+
+
+def _is_numeric_frame(value: Any) -> bool:
+    """pandas gives objects for a mix of floats and booleans, and for its nullable types."""
+    types = getattr(value, "dtypes", [object])
+    return all(
+        getattr(kind, "kind", "O") in "biuf" for kind in (types if np.iterable(types) else [types])
+    )
 
 
 def float_type(array: Array) -> np.dtype[Any]:

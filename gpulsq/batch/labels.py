@@ -51,9 +51,10 @@ def group_rows(labels: Any, rows: int, backend: Backend, name: str) -> Grouping:
 
 def _label_array(labels: Any, name: str) -> Array:
     if isinstance(labels, list | tuple):
-        # NumPy would turn 1 and "1" into one label, and tuples into an axis.
+        # NumPy would turn 1 and "1" into one label, tuples into an axis, and huge integers
+        # into floats.
         kinds = {type(label) for label in labels}
-        if len(kinds) > 1 or kinds == {tuple}:
+        if len(kinds) > 1 or kinds & {tuple, list} or (kinds == {int} and max(labels) >= 2**63):
             return np.fromiter(labels, object, len(labels))
     labels = as_array(labels)
     if isinstance(labels, np.ma.MaskedArray):
@@ -61,6 +62,13 @@ def _label_array(labels: Any, name: str) -> Array:
             raise _missing_label(name, int(np.ma.getmaskarray(labels).argmax()))
         return labels.data
     return labels
+
+
+def _is_missing(label: Any) -> bool:
+    if isinstance(label, tuple):
+        return any(map(_is_missing, label))
+    same = label == label
+    return label is None or (same is not True and same is not np.True_)
 
 
 def _missing_label(name: str, row: int) -> InputError:
@@ -86,7 +94,7 @@ def _encoder(labels: Array, xp: Any, code_bits: int, name: str) -> Any:
         for run in cut(len(labels), 1 << 18):
             distinct.update(labels[run].tolist())
         for key in distinct:
-            if key is None or (key == key) not in (True, np.True_):
+            if _is_missing(key):
                 raise _missing_label(name, next(i for i, v in enumerate(labels) if v is key))
         codes = {key: code for code, key in enumerate(sorted(distinct))}
     except TypeError as error:

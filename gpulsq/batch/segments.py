@@ -64,10 +64,7 @@ class Segments(Source):
         xp = self.problem.backend.xp
         members = positions(members, xp)
         at, exist = self._rows(members, positions(rows, xp))
-        if isinstance(targets, slice):
-            return read_rows(self.problem, members // len(self.starts), at, exist, targets)
-        tile = self.read(members, rows, slice(0, self.shape[3]))
-        return tile._replace(b=tile.b[:, :, targets])
+        return read_rows(self.problem, members // len(self.starts), at, exist, targets)
 
     def locate(self, member: int, row: int) -> tuple[int, int]:
         xp = self.problem.backend.xp

@@ -45,18 +45,13 @@ def find_answer(problem: Problem, window: int | None, min_rows: int | None) -> A
         if not owners * rows:
             return answer
         present, extreme = _survey(problem)
-        wanted = _count_in_windows(present, span, xp) >= min_rows
-        by_rows = wanted
+        wanted = by_rows = _count_in_windows(present, span, xp) >= min_rows
         if 0 < columns <= MOST_COLUMNS and targets:
+            by_rows = wanted & (_out_of_range(problem, span) if extreme else False)
             for run in cut(targets, TARGETS_AT_ONCE):
-                _Chunks(problem, span, run, wanted, answer).solve()
-            by_rows = None
-            if extreme is not None:
-                # Their sums may have overflowed or underflowed.
-                sound = (answer.rank == columns) & survey.in_range(answer.rss).all(axis=1)
-                by_rows = wanted & (_count_in_windows(extreme, span, xp) > 0) & ~sound
+                _Chunks(problem, span, run, wanted & ~by_rows, answer).solve()
         answer.forget(backend.nonzero(~wanted))
-        if by_rows is not None and len(members := backend.nonzero(by_rows)):
+        if len(members := backend.nonzero(by_rows)):
             stops = xp.arange(1, rows + 1)
             starts = xp.maximum(stops - span, 0)
             segments.Segments(problem, None, starts, stops, _name).solve(members, answer)
@@ -82,15 +77,19 @@ def _checked(window: Any, min_rows: Any, problem: Problem) -> tuple[int, int]:
     return min(int(window), problem.rows), int(window if min_rows is None else min_rows)
 
 
-def _survey(problem: Problem) -> tuple[Array, Array | None]:
-    """(members, n): the rows that exist; and, if any do, those that hold a huge or tiny number."""
+def _blocks(whole: System) -> list[tuple[Index, slice]]:
+    return [(members, rows) for members in auto.pieces(whole) for rows in whole.row_runs()]
+
+
+def _survey(problem: Problem) -> tuple[Array, bool]:
+    """Which rows exist, (members, n), and whether any holds a huge or a tiny number."""
     backend, xp = problem.backend, problem.backend.xp
     whole = System.whole(problem, problem.source)
-    present, extreme = (xp.full(whole.shape[:2], start) for start in (True, False))
+    present = xp.full(whole.shape[:2], True)
 
-    def look(block: tuple[Index, slice]) -> None:
+    def look(block: tuple[Index, slice]) -> bool:
         members, rows = block
-        tile = whole.select(members).tile(rows)
+        tile, extreme = whole.select(members).tile(rows), False
         if tile.weights is not None:
             present[members, rows] = tile.weights[:, :, 0] != 0
         for values in (part for part in tile if part is not None):
@@ -102,10 +101,31 @@ def _survey(problem: Problem) -> tuple[Array, Array | None]:
             if problem.options.missing != "propagate" and not finite.all():
                 member = backend.nonzero(~finite.all(axis=(1, 2)))[:1]
                 survey.refuse(whole.select(members).select(member))
-            extreme[members, rows] |= (finite & ~ordinary).any(axis=2)
+            extreme |= bool((finite & ~ordinary).any())
+        return extreme
 
-    backend.each(look, [(m, rows) for m in auto.pieces(whole) for rows in whole.row_runs()])
-    return present, (extreme if extreme.any() else None)
+    return present, any(backend.each(look, _blocks(whole)))
+
+
+def _out_of_range(problem: Problem, span: int) -> Array:
+    """The windows whose sums may overflow, or in which some column is all tiny."""
+    xp, whole = problem.backend.xp, System.whole(problem, problem.source)
+    members, rows, columns, targets = whole.shape
+    # 0 for zero, 1 for tiny, 2 for ordinary and 3 for huge.
+    classes = xp.zeros((columns + targets, members, rows), xp.int8)
+    least = thresholds.SMALLEST_SQUARE**0.5 * 2.0**32  # leaves room for any number of rows
+
+    def classify(block: tuple[Index, slice]) -> None:
+        size = xp.abs(xp.concatenate(whole.select(block[0]).weighted(block[1]), axis=2))
+        found = (size > 0).astype(xp.int8) + (size >= least) + (size > 1 / least)
+        classes[:, block[0], block[1]] = found.transpose(2, 0, 1)
+
+    problem.backend.each(classify, _blocks(whole))
+    unsafe = xp.zeros(members * rows, bool)
+    for column in classes:
+        tiny, ordinary, huge = (_count_in_windows(column == c, span, xp) > 0 for c in (1, 2, 3))
+        unsafe |= huge | (tiny & ~ordinary)
+    return unsafe
 
 
 def _count_in_windows(flags: Array, span: int, xp: Any) -> Array:

@@ -119,16 +119,26 @@ def accurate(system: System, factorization: Factorization, extra_bits: int = 0) 
 
 def reorthogonalized(system: System, factorization: Factorization, extra_bits: int = 0) -> Array:
     """A better `inverse`, from one more pass: a step of Cholesky QR on A P."""
-    backend, design, whitener = system.backend, system.without_targets(), factorization.matrix()
+    return factorization.inverse @ correction(system, factorization.matrix(), extra_bits)
 
-    def work(rows: slice) -> tuple[Array]:
-        if not extra_bits:
-            return (backend.gram(design.weighted(rows)[0] @ whitener),)
-        a, _, weights = design.tile(rows)
-        whitened = extended_product(backend, a, system.norms, Doubled(whitener, 0.0), extra_bits)
-        return (backend.gram(whitened if weights is None else whitened * backend.xp.sqrt(weights)),)
 
-    (gram,) = design.total(work, design.factor_runs())
+def whitened(system: System, rows: slice, whitener: Array, extra_bits: int) -> Array:
+    """These rows of W^(1/2) A P."""
+    backend, design = system.backend, system.without_targets()
+    if not extra_bits:
+        return design.weighted(rows)[0] @ whitener
+    a, _, weights = design.tile(rows)
+    product = extended_product(backend, a, system.norms, Doubled(whitener, 0.0), extra_bits)
+    return product if weights is None else product * backend.xp.sqrt(weights)
+
+
+def correction(system: System, whitener: Array, extra_bits: int) -> Array:
+    """The C, close to I, that makes the columns of A P C orthonormal."""
+    backend, design = system.backend, system.without_targets()
+    (gram,) = design.total(
+        lambda rows: (backend.gram(whitened(design, rows, whitener, extra_bits)),),
+        design.factor_runs(),
+    )
     if system.penalty is not None:
         gram = gram + backend.gram(backend.xp.sqrt(system.penalty)[:, :, None] * whitener)
-    return factorization.inverse @ backend.inverse_cholesky(gram)
+    return backend.inverse_cholesky(gram)

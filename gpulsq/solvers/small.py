@@ -18,7 +18,7 @@ from gpulsq.result import Method, Solution
 
 # Up to this many numbers a BLAS starts no threads, so there is no need to take a turn.
 UNTHREADED_ELEMENTS = 1 << 13
-MOST_ELEMENTS, MOST_COLUMNS = 1 << 17, 128
+MOST_ELEMENTS, MOST_ORDER = 1 << 17, 128
 # The platform's long double refines in a few calls; past this size, sliced matmuls are faster.
 LONG_DOUBLE_ELEMENTS = 1 << 15
 _LONG_DOUBLE_ROUNDING = float(np.finfo(np.longdouble).eps / np.finfo(np.float64).eps)
@@ -64,7 +64,7 @@ def solve(a: Any, b: Any, device: str | None) -> Solution | None:
         return None
     rows, columns = a.shape
     elements = a.size + b.size
-    if not 0 < columns <= rows == len(b) or elements > MOST_ELEMENTS or columns > MOST_COLUMNS:
+    if rows != len(b) or elements > MOST_ELEMENTS or not 0 < min(rows, columns) <= MOST_ORDER:
         return None
     if not wants_default_device(device):
         return None
@@ -85,8 +85,9 @@ def solve(a: Any, b: Any, device: str | None) -> Solution | None:
 def _solve(a: np.ndarray, b: np.ndarray, dtype: np.dtype, gain_limit: float) -> Solution | None:
     a, b = np.ascontiguousarray(a, _DOUBLE), np.ascontiguousarray(b, _DOUBLE)
     calls: Any = _OneTarget if b.ndim == 1 else _SeveralTargets
-    gram = blas.dsyrk(1.0, a.T)
-    upper, x, failed = lapack.dposv(gram, calls.inner(a, b))
+    wide = len(a) < a.shape[1]  # then x = A'y, with A A' y = b
+    gram = blas.dsyrk(1.0, a.T, 0.0, None, wide)
+    upper, x, failed = lapack.dposv(gram, b if wide else calls.inner(a, b))
     squares, b_norm = gram.diagonal(), calls.norm(b)
     least, most, listed = thresholds.SMALLEST_SQUARE, thresholds.LARGEST_SQUARE, squares.tolist()
     if failed or not least <= min(listed) <= sum(listed) <= most:
@@ -95,14 +96,21 @@ def _solve(a: np.ndarray, b: np.ndarray, dtype: np.dtype, gain_limit: float) -> 
         return None
     gain = blas.ddot(lapack.dpotri(upper)[0].diagonal(), squares)
     # These products are single running sums, which may be longer than the error model allows.
-    gain *= max(1.0, len(a) / (2 * SUM_RUN))
+    gain *= max(1.0, max(a.shape) / (2 * SUM_RUN))
     if not gain <= gain_limit:
         return None
 
     norms = np.sqrt(squares) if b.ndim == 1 else np.sqrt(squares)[:, None]
     size = calls.norm(norms * x)
     tolerance = thresholds.tolerance(dtype is _SINGLE)
-    if calls.all(thresholds.step_error(gain, size, b_norm) <= tolerance * size):
+    if wide:
+        # The promise is in the columns' units, in which the error may be larger by this much.
+        x, units = calls.inner(a, x), _SeveralTargets.norm(a)
+        spread = calls.norm(x) * units.max() / calls.norm((x.T * units).T)
+        if not calls.all(thresholds.step_error(gain, spread, 0.0) <= tolerance):
+            return None
+        residual = b_norm * 0.0
+    elif calls.all(thresholds.step_error(gain, size, b_norm) <= tolerance * size):
         residual = calls.norm(calls.residual(a, x, b))
     else:
         if a.size * (b.size // len(b)) > LONG_DOUBLE_ELEMENTS or not calls.all(size > 0):
@@ -124,7 +132,7 @@ def _solve(a: np.ndarray, b: np.ndarray, dtype: np.dtype, gain_limit: float) -> 
             x, rss = x.astype(dtype), dtype.type(rss)
     elif b.ndim == 1:
         rss = np.float64(rss)
-    return Solution(x, rss, ok, np.int64(len(x)), partial(_cond, gram, dtype), _NORMAL)
+    return Solution(x, rss, ok, np.int64(len(gram)), partial(_cond, gram, dtype), _NORMAL)
 
 
 def _cond(gram: np.ndarray, dtype: np.dtype) -> np.floating:

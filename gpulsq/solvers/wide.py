@@ -22,7 +22,7 @@ from gpulsq.solvers.system import Moments, System
 def factorize(system: System) -> tuple[list[Part], Array]:
     """The parts that this route can solve, and the members that it leaves."""
     backend, xp, problem = system.backend, system.backend.xp, system.problem
-    count, rows, _, _ = system.shape
+    (count, rows, _, _), ridge = system.shape, problem.options.ridge
     a, _, weights = system.without_targets().tile(slice(0, rows))
     a = xp.broadcast_to(a, (count, *a.shape[1:]))
     squares = backend.squares(a)
@@ -30,8 +30,10 @@ def factorize(system: System) -> tuple[list[Part], Array]:
     weights = xp.ones((count, rows)) if weights is None else weights[:, :, 0] + xp.zeros((count, 1))
 
     # A row that does not exist becomes the equation y = 0.
-    penalty = xp.where(weights == 0, 1.0, problem.options.ridge / weights)
+    penalty = xp.where(weights == 0, 1.0, ridge / weights)
     ordinary = survey.in_range(row_squares + penalty).all(axis=1) & xp.isfinite(weights).all(axis=1)
+    # A ridge is part of every column, so that none is smaller than it.
+    squares = squares + ridge / xp.maximum(weights.max(axis=1, keepdims=True), 1e-300)
     ordinary &= (survey.in_range(squares) | (squares == 0)).all(axis=1)
     smallest = xp.where(squares > 0, squares, xp.inf).min(axis=1)
     spread = xp.sqrt(xp.maximum(squares.max(axis=1) / smallest, 1.0))
@@ -39,7 +41,7 @@ def factorize(system: System) -> tuple[list[Part], Array]:
 
     flipped = a.conj().swapaxes(1, 2) if a.dtype.kind == "c" else a.swapaxes(1, 2)
     source = Arrays.of(backend, flipped, flipped[:, :, :0])
-    penalized = problem.options.ridge > 0 or bool((weights == 0).any())
+    penalized = ridge > 0 or bool((weights == 0).any())
     transposed = System.whole(problem, source, penalty=penalty if penalized else None)
     transposed = transposed.select(backend.nonzero(ordinary))
     parts, left = [], xp.ones(count, bool)
@@ -55,7 +57,11 @@ def factorize(system: System) -> tuple[list[Part], Array]:
             same_rank = spread[members] * problem.cutoff * problem.promised_kappa <= 1
             usable &= uniform[members] & same_rank & (not penalized)
         if problem.options.rcond is not None:
-            usable &= uniform[members] & (not penalized)
+            # The transpose's singular values are A's only without weights or a ridge.
+            size = (row_squares * weights).sum(axis=1)[members] + ridge
+            usable &= (uniform[members] & (not penalized)) | (
+                ridge > problem.options.rcond**2 * size
+            )
         chosen = backend.nonzero(usable)
         if len(chosen):
             members = members[chosen]
@@ -75,6 +81,7 @@ def solve(system: System, part: Part) -> tuple[Array, Array]:
     b = xp.broadcast_to(system.tile(slice(0, rows)).b, (count, rows, targets))
     flipped = replace(
         flipped,
+        problem=system.problem,  # a Factor's parts were made for a problem with no b
         source=_WithZeroTargets(flipped.source, targets, xp),
         targets=slice(0, targets),
         offset=b,

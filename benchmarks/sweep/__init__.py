@@ -1,0 +1,1 @@
+"""A seeded random sweep of every feature, to find where gpulsq is worst."""
