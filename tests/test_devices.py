@@ -12,6 +12,7 @@ import gpulsq
 from gpulsq.backend import devices, transfer
 from gpulsq.backend.cpu import CPU
 from gpulsq.errors import DeviceError, InputTypeError
+from tests.standin import StandInError
 from tests.test_backend import FLOAT64, LAYOUTS, gaussian
 
 HOST = {"A": np.zeros((4, 2))}
@@ -155,6 +156,28 @@ def test_results_return_where_the_input_lived(cupy, home, asked):
         assert devices.backend_of(result) is devices.backend_of(inputs[0])
     assert_allclose(cupy.asnumpy(solution.x), np.linalg.lstsq(a, b)[0], atol=1e-13)
     assert cupy.cuda.Device().id == 0
+
+
+CALLS = {
+    "lstsq": lambda a, b, labels, device: gpulsq.lstsq(a, b)[0],
+    "pinv": lambda a, b, labels, device: gpulsq.pinv(a, device=device),
+    "factor": lambda a, b, labels, device: gpulsq.factor(a, device=device).project(b),
+    "groups": lambda a, b, labels, device: gpulsq.solve_groups(a, b, labels, device=device).x,
+    "windows": lambda a, b, labels, device: gpulsq.solve_rolling(a, b, 9, device=device).x,
+}
+OUTSIDE_THE_SESSION = pytest.mark.xfail(reason="works on an input while its card is not current")
+
+
+@pytest.mark.parametrize("asked", [None, "cpu", "cuda:0"])
+@pytest.mark.parametrize(
+    "call",
+    [pytest.param(call, marks=[OUTSIDE_THE_SESSION] * (call != "windows")) for call in CALLS],
+)
+def test_inputs_may_be_on_a_card_that_is_not_current(cupy, call, asked):
+    inputs = gaussian((30, 4)), gaussian((30,), seed=1), np.arange(30) % 3
+    result = CALLS[call](*(on_card(cupy, x, 1) for x in inputs), asked)
+    assert result.device.id == 1
+    assert_allclose(result.get(), CALLS[call](*inputs, "cpu"), atol=1e-11)
 
 
 def test_host_arrays_enter_without_a_copy():
@@ -320,11 +343,76 @@ def test_waits_and_transfers_do_not_grow_with_the_targets(standin, cupy, gap, me
     assert many[1] <= some[1]
 
 
-def test_waits_and_transfers_do_not_grow_with_the_problems(standin, cupy):
-    a, b = gaussian((4, 20, 3)), gaussian((4, 20), seed=1)
-    a[:, :, 0] = a[:, :, 1] + np.array([[1.0], [1e-4], [1e-9], [0.0]]) * a[:, :, 0]
-    some, many = (
-        traffic(standin, cupy, np.tile(a, (n, 1, 1)), np.tile(b, (n, 1))) for n in (20, 400)
-    )
-    assert many[0] <= some[0]
-    assert many[1] <= some[1]
+def mixed_stack(count, rows, columns, gaps):
+    a, b = gaussian((len(gaps), rows, columns)), gaussian((len(gaps), rows), seed=1)
+    a[:, :, 0] = a[:, :, 1] + np.array(gaps)[:, None] * a[:, :, 0]
+    return np.tile(a, (count, 1, 1)), np.tile(b, (count, 1))
+
+
+def stack_job(method, rows, columns):
+    gaps = [1.0, 1e-4, 1e-9] + [0.0] * (method != "qr")
+    return lambda n: (gpulsq.solve, mixed_stack(n, rows, columns, gaps), {"method": method})
+
+
+def gaps_job(n):
+    b = gaussian((24, 5), seed=1)
+    b[::2, 1] = b[5:, 2] = b[2:, 3] = b[:, 4] = np.nan
+    return gpulsq.solve, (gaussian((24, 4)), np.tile(b, n)), {"missing": "drop"}
+
+
+def groups_job(n):
+    a, b = mixed_stack(n, 20, 3, [1.0, 1e-4, 1e-9, 0.0])
+    sizes = np.tile([20, 20, 20, 1, 19], n)
+    labels = np.arange(len(sizes)).repeat(sizes)
+    return gpulsq.solve_groups, (a.reshape(-1, 3), b.ravel(), labels), {}
+
+
+def windows_job(n):
+    a, b = mixed_stack(n, 20, 3, [1.0, 1e-4, 1e-9, 0.0])
+    return gpulsq.solve_rolling, (a.reshape(-1, 3), b.ravel()), {"window": 10}
+
+
+JOBS = {
+    f"{method} {rows} x {columns}": stack_job(method, rows, columns)
+    for method in ("auto", "qr", "svd")
+    for rows, columns in ((20, 3), (50, 34))  # CuPy batches its SVD up to 32 x 32
+} | {"gaps": gaps_job, "groups": groups_job, "windows": windows_job}
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_waits_and_launches_do_not_grow_with_the_members(standin, cupy, job):
+    costs = []
+    for n in (5, 40):
+        function, arrays, options = JOBS[job](n)
+        arrays = [cupy.asarray(array) for array in arrays]
+        standin.reset_counters()
+        function(*arrays, **options)
+        assert standin.downloaded_bytes <= 512 * standin.downloads, "more than counts came back"
+        costs.append((standin.waits + standin.event_waits, standin.transfers, standin.launches))
+    assert np.all(np.less_equal(costs[1], costs[0])), costs
+
+
+def test_a_shared_operand_is_not_copied_for_every_member(standin, cupy):
+    shared, own = cupy.broadcast_to(cupy.ones((1, 200, 8)), (50, 200, 8)), cupy.ones((50, 200, 1))
+    for operands in ((shared, own), (own, shared)):
+        standin.reset_counters()
+        assert (devices.cuda_backend(0).inner(*operands) == 200).all()
+        assert standin.peak_memory < shared.nbytes / 2
+
+
+def test_the_standin_differs_from_numpy_where_cupy_does(standin, cupy):
+    x = cupy.asarray(np.arange(6.0).reshape(2, 3))
+    assert (x.T + 1).flags.c_contiguous
+    assert not (x**2 == x * x).all()
+    with pytest.raises(StandInError, match="twice"):
+        x[cupy.zeros(2, int)] = x + 1
+    with pytest.raises(StandInError, match="overwriting"):
+        x[cupy.arange(2)] = x[::-1]
+    with pytest.raises(StandInError, match="overlap"):
+        x[0, 1:] = x[0, :2]
+    with pytest.raises(NotImplementedError, match="non-contiguous"):
+        x.T.sort()
+    standin.reset_counters()
+    x.sort()
+    x[cupy.arange(2)] = 0.0
+    assert (standin.waits, standin.uploads) == (1, 1)

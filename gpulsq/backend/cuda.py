@@ -186,6 +186,9 @@ class CudaBackend:
         return xp.where(xp.tri(order, k=-1, dtype=bool), adjoint(product), product)
 
     def inner(self, a: Array, b: Array) -> Array:
+        # matmul shares a stack of one, but would copy a broadcast stack for every member.
+        if len(a) == len(b) > 1 and (a.strides[0] == 0) != (b.strides[0] == 0):
+            a, b = (a[:1], b) if a.strides[0] == 0 else (a, b[:1])
         if a.dtype.kind != "c":
             return self._by_members(self._transposed_product, a, b)
         if a.size <= b.size:  # conjugating copies, so do it to the smaller

@@ -1,5 +1,6 @@
 """A device array: it wraps a NumPy array, is not one, and does not mix with one."""
 
+import math
 import operator
 
 import numpy as np
@@ -38,7 +39,9 @@ class ndarray:
 
     def __setitem__(self, key, value):
         _refuse_sequences("setitem", [value])
-        run("setitem", operator.setitem, (self, _index(key), value), written=[self])
+        key = _index(key)
+        _check_assignment(self, key, value)
+        run("setitem", operator.setitem, (self, key, value), written=[self])
 
     def __dlpack_device__(self):
         return DLPACK_CUDA, self._memory.device
@@ -93,6 +96,29 @@ def _index(key):
     return tuple(parts)
 
 
+def _check_assignment(target, key, value):
+    """NumPy assigns in order, from a copy if need be. A card does neither."""
+    index, data = _unwrap("setitem", key, found := []), target._data
+    if not isinstance(value, ndarray):
+        if found:  # a scatter takes its value from device memory
+            upload(np.array(value))
+        return
+    overlaps = value._memory is target._memory
+    if found:
+        if overlaps and np.shares_memory(data, value._data):
+            raise StandInError("a scatter would read values that it is overwriting")
+        owner = np.empty(data.shape, np.intp)
+        shape = owner[index].shape
+        owner[index] = numbers = np.arange(math.prod(shape)).reshape(shape)
+        if (owner[index] != numbers).any() and value.size > 1:
+            raise StandInError("a scatter names one entry twice, and either value may win")
+    elif overlaps and (part := data[(*index, ...) if ... not in index else index]).size:
+        memcpy = part.flags.c_contiguous and part.strides == value.strides
+        moves = part.ctypes.data != value._data.ctypes.data
+        if memcpy and moves and np.shares_memory(part, value._data):
+            raise StandInError("CuPy would memcpy between ranges that overlap")
+
+
 def _refuse_sequences(name, operands):
     for operand in operands:
         if isinstance(operand, list | tuple):
@@ -110,9 +136,9 @@ def _unwrap(name, value, found):
     return value
 
 
-def _wrap(value, operands, fresh):
+def _wrap(name, value, operands, fresh):
     if isinstance(value, list | tuple):
-        items = [_wrap(item, operands, fresh) for item in value]
+        items = [_wrap(name, item, operands, fresh) for item in value]
         return items if isinstance(value, list) else tuple(items)
     if value is None:
         return None
@@ -120,8 +146,14 @@ def _wrap(value, operands, fresh):
     for operand in operands:
         if value is operand._data:
             return operand
-        if value.base is not None and np.may_share_memory(value, operand._data):
+        base = value.base
+        empty_view = not value.size and (base is operand._data or base is operand._data.base)
+        if base is not None and (empty_view or np.may_share_memory(value, operand._data)):
             return ndarray(value, operand._memory)
+    if name.removeprefix("ndarray.") not in names.KEEPING_ORDER:
+        value = np.asarray(value, order="C")
+    if name in names.INEXACT and value.dtype.kind == "f":
+        value = np.where(np.isfinite(value) & (value != 0), np.nextafter(value, 0), value)
     fresh.append(ndarray(value))
     return fresh[-1]
 
@@ -134,10 +166,18 @@ def run(name, function, args, kwargs=None, written=()):
     args = _unwrap(name, tuple(args), operands)
     kwargs = {key: _unwrap(name, value, operands) for key, value in kwargs.items()}
     with np.errstate(all="ignore"):
-        result = _wrap(function(*args, **kwargs), operands, fresh)
+        result = _wrap(name, function(*args, **kwargs), operands, fresh)
+    if name.endswith("matmul"):
+        _copy_for_product(*args[:2])
     if written or fresh:
         machine.launch(name, [a._memory for a in operands], [a._memory for a in written + fresh])
     return result
+
+
+def _copy_for_product(*operands):
+    """A batched matmul makes each operand C-ordered first, which expands a broadcast one."""
+    if max(operand.ndim for operand in operands) > 2:
+        _held_at_once = [Memory(x.nbytes) for x in operands if not x.flags.c_contiguous]
 
 
 def check_keywords(name, kwargs, allowed):
@@ -160,6 +200,8 @@ def wrap_function(name, function, keywords, takes_array=True):
             first = args[0] if isinstance(args[0], list | tuple) else args[:1]
             if not all(isinstance(item, ndarray) for item in first):
                 raise TypeError(f"{name}: Unsupported type {type(args[0])}")
+        if name == "ndarray.sort" and not args[0].flags.c_contiguous:
+            raise NotImplementedError("Sorting non-contiguous array is not supported.")
         result = run(name, function, args, kwargs, args[:1] if name in names.IN_PLACE else ())
         if _waits(name, args):
             machine.wait(name)

@@ -104,11 +104,20 @@ INSPECTORS = _words("result_type can_cast iscomplexobj isrealobj shape ndim size
 IN_PLACE = _words("copyto put_along_axis fill_diagonal ndarray.fill ndarray.sort at")
 
 # CuPy reads a size, or checks its input, on the host. So do `where` with one argument, `repeat`
-# with an array of counts, and indexing with a mask.
+# with an array of counts, and indexing with a mask. Thrust's sorts wait too.
 WAITING = _words("""
     nonzero ndarray.nonzero flatnonzero argwhere compress unique bincount unravel_index
-    triu_indices tril_indices
+    triu_indices tril_indices sort ndarray.sort argsort ndarray.argsort lexsort
 """)
+
+# Any other new array is C-ordered, where NumPy's would follow its operands.
+KEEPING_ORDER = _words("""
+    array astype copy asfortranarray empty zeros ones full eye empty_like zeros_like ones_like
+    full_like reshape geqrf gesvd gesvdBatched syevd syevdBatched trsm trsmBatched
+""")
+
+# CUDA's may be off in the last place even where the result is a whole number; `x ** 2` is a pow.
+INEXACT = _words("pow rpow power exp2 log2")
 
 SPECIAL = _words("""
     ndtr ndtri log_ndtr erf erfc erfinv erfcinv betainc betaincinv betaln gammaln gammainc gammaincc

@@ -62,7 +62,7 @@ def missing_compiler() -> str | None:
     except (ImportError, OSError) as error:
         return (
             f"its compiler, numba-cuda-mlir, fails to import ({error}). "
-            "Install gpulsq with the extra [fused]"
+            "Install gpulsq with the extra [fused] ([fused12] for CUDA 12)"
         )
     return None
 
