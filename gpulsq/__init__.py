@@ -2,7 +2,7 @@
 
 from gpulsq.api import factor, fit, lstsq, pinv, solve, solve_groups, solve_rolling
 from gpulsq.backend.devices import default_device
-from gpulsq.decompositions import Factor
+from gpulsq.decompositions.factor import Factor
 from gpulsq.errors import (
     DeviceError,
     GpulsqError,

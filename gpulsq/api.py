@@ -8,10 +8,13 @@ from typing import Any, ParamSpec
 
 import numpy as np
 
+from gpulsq.backend.devices import backend_of
 from gpulsq.backend.protocol import Array
 from gpulsq.batch import groups as grouped
 from gpulsq.batch import stacks, windows
-from gpulsq.decompositions import Factor, pseudoinverse, solve_with_singular_values
+from gpulsq.decompositions.factor import Factor
+from gpulsq.decompositions.pseudoinverse import pseudoinverse
+from gpulsq.decompositions.singular_values import solve_with_singular_values
 from gpulsq.errors import NonFiniteError
 from gpulsq.problem import Options, Problem, numeric_array
 from gpulsq.regression import fit as regression
@@ -202,7 +205,8 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Array, Array, Arr
     problem = Problem(a, b, None, Options(rcond=rcond).as_in_lstsq(), None)
     with _without_keywords():
         found, values = solve_with_singular_values(problem)
-    residuals = found.rss[..., None] if problem.vectors else found.rss
-    if problem.rows <= problem.columns or (found.rank < problem.columns).any():
-        residuals = residuals.reshape(-1)[:0]
-    return found.x, residuals, found.rank.astype(np.int32), values
+    with backend_of(found.x).session():
+        residuals = found.rss[..., None] if problem.vectors else found.rss
+        if problem.rows <= problem.columns or (found.rank < problem.columns).any():
+            residuals = residuals.reshape(-1)[:0]
+        return found.x, residuals, found.rank.astype(np.int32), values

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from gpulsq import thresholds
-from gpulsq.backend.devices import as_array, choose_backend, deliver
+from gpulsq.backend.devices import as_array, backend_of, choose_backend, deliver
 from gpulsq.backend.protocol import Array, Backend, Limits, Tile
 from gpulsq.errors import GpulsqError, InputError, InputTypeError, NonFiniteError, ShapeError
 from gpulsq.operand import Index, Operand, cut
@@ -337,7 +337,8 @@ class Problem:
         found = float(backend.fold(least, self._blocks("weights"), backend.xp.minimum))
         if found < 0:
             weights = self.inputs["weights"]
-            where = np.unravel_index(int((weights < 0).argmax()), weights.shape)
+            with backend_of(weights).session():
+                where = np.unravel_index(int((weights < 0).argmax()), weights.shape)
             raise InputError(
                 f"weights{_subscript(where)} is negative. Weights multiply squared residuals, so "
                 "they must be zero or more; use zero to leave a row out."

@@ -165,14 +165,10 @@ CALLS = {
     "groups": lambda a, b, labels, device: gpulsq.solve_groups(a, b, labels, device=device).x,
     "windows": lambda a, b, labels, device: gpulsq.solve_rolling(a, b, 9, device=device).x,
 }
-OUTSIDE_THE_SESSION = pytest.mark.xfail(reason="works on an input while its card is not current")
 
 
 @pytest.mark.parametrize("asked", [None, "cpu", "cuda:0"])
-@pytest.mark.parametrize(
-    "call",
-    [pytest.param(call, marks=[OUTSIDE_THE_SESSION] * (call != "windows")) for call in CALLS],
-)
+@pytest.mark.parametrize("call", CALLS)
 def test_inputs_may_be_on_a_card_that_is_not_current(cupy, call, asked):
     inputs = gaussian((30, 4)), gaussian((30,), seed=1), np.arange(30) % 3
     result = CALLS[call](*(on_card(cupy, x, 1) for x in inputs), asked)

@@ -105,7 +105,7 @@ class CpuBackend:
         if rows < 2 * run:
             return np.linalg.qr(a, mode="r")
         whole = rows // run * run
-        runs = np.linalg.qr(a[:, :whole].reshape(count, -1, run, columns), mode="r")
+        runs: Array = np.linalg.qr(a[:, :whole].reshape(count, -1, run, columns), mode="r")
         return self.qr_upper(np.concatenate([runs.reshape(count, -1, columns), a[:, whole:]], 1))
 
     def eigh(self, gram: Array) -> tuple[Array, Array]:

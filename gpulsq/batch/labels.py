@@ -25,11 +25,19 @@ def group_rows(labels: Any, rows: int, backend: Backend, name: str) -> Grouping:
         raise ShapeError(
             f"{name} has shape {labels.shape}, but needs one label for each of {rows} rows."
         )
-    home = backend_of(labels)
-    xp, runs = home.xp, cut(rows, 4 * home.tile_elements)
     if not rows:
         return Grouping(labels, backend.xp.zeros(0, int), backend.xp.zeros(1, int))
+    home = backend_of(labels)
+    with home.session():
+        keys, *found = _sorted(labels, home, name)
+    if home is not backend:
+        found = [backend.xp.asarray(home.to_host(part)) for part in found]
+    return Grouping(keys, *found)
 
+
+def _sorted(labels: Array, home: Backend, name: str) -> Grouping:
+    xp, rows = home.xp, len(labels)
+    runs = cut(rows, 4 * home.tile_elements)
     # Sorting the code and the row number as one integer is many times faster than an argsort.
     row_bits = rows.bit_length()
     encode = _encoder(labels, xp, 62 - row_bits, name)
@@ -43,10 +51,7 @@ def group_rows(labels: Any, rows: int, backend: Backend, name: str) -> Grouping:
         edges.append(home.nonzero(codes[1:] != codes[:-1]) + (run.start + 1))
     starts = xp.concatenate(edges)
     packed &= (1 << row_bits) - 1
-    found = [packed, xp.concatenate([starts, xp.full(1, rows)])]
-    if home.xp is not backend.xp:
-        found = [backend.xp.asarray(home.to_host(part)) for part in found]
-    return Grouping(labels[packed[starts]], *found)
+    return Grouping(labels[packed[starts]], packed, xp.concatenate([starts, xp.full(1, rows)]))
 
 
 def _label_array(labels: Any, name: str) -> Array:

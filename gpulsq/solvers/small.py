@@ -68,7 +68,7 @@ def solve(a: Any, b: Any, device: str | None) -> Solution | None:
         return None
     if not wants_default_device(device):
         return None
-    dtype = _DOUBLE
+    dtype: np.dtype = _DOUBLE
     if a.dtype is not _DOUBLE or b.dtype is not _DOUBLE:
         if not all(x.dtype.kind in "biu" or x.dtype.char in "fd" for x in (a, b)):
             return None

@@ -3,16 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
-from gpulsq import thresholds
+from gpulsq.backend.devices import backend_of
 from gpulsq.backend.protocol import Array
 from gpulsq.batch import stacks
 from gpulsq.errors import InputError, NonFiniteError, ShapeError
 from gpulsq.operand import Index
 from gpulsq.problem import Options, Problem, numeric_array, working_type
-from gpulsq.result import Method, Solution
+from gpulsq.result import Solution
 from gpulsq.solvers import auto
 from gpulsq.solvers.answer import Answer
-from gpulsq.solvers.factorization import Part, correction, whitened
+from gpulsq.solvers.factorization import Part
 from gpulsq.solvers.system import System
 
 # An A up to this size is copied, so that the caller may reuse theirs. A larger one is watched.
@@ -32,8 +32,8 @@ class Factor:
     def __init__(self, a: Any, weights: Any, options: Options, device: str | None) -> None:
         a = numeric_array(a, "A")
         self._watched = a.nbytes > COPIED_BYTES
-        self._a = a if self._watched else a.copy()
-        self._weights = None if weights is None else numeric_array(weights, "weights").copy()
+        self._a = a if self._watched else _copy(a)
+        self._weights = None if weights is None else _copy(numeric_array(weights, "weights"))
         if self._weights is not None and self._weights.ndim >= a.ndim:
             raise ShapeError(
                 f"weights has shape {self._weights.shape}, but must have fewer axes than A. For "
@@ -43,7 +43,7 @@ class Factor:
         self._problem = problem = Problem(self._a, None, self._weights, options, device)
         with problem.backend.session(problem.order):
             self._system = System.whole(problem, problem.source)
-            self._pieces = factor_pieces(self._system)
+            self._pieces = _factor_pieces(self._system)
             answer = Answer(problem, self._system.shape[0], 0)
             for _, parts in self._pieces:
                 for part in parts:
@@ -81,7 +81,7 @@ class Factor:
         b, x = numeric_array(b, "b"), self.solve(b).x
         a = self._a.astype(x.dtype).filled(float("nan")) if hasattr(self._a, "filled") else self._a
         vectors = b.ndim == 1 or b.ndim == a.ndim - 1
-        with self._problem.backend.session(self._problem.order):
+        with backend_of(a).session(self._problem.order):
             return ((a @ x[..., None])[..., 0] if vectors else a @ x).astype(x.dtype, copy=False)
 
     def null_space(self) -> Array:
@@ -129,7 +129,12 @@ class Factor:
                 raise InputError("A has changed since it was factored. Call gpulsq.factor again.")
 
 
-def factor_pieces(system: System) -> list[tuple[Index, list[Part]]]:
+def _copy(array: Array) -> Array:
+    with backend_of(array).session():  # CuPy would copy it to the current card
+        return array.copy()
+
+
+def _factor_pieces(system: System) -> list[tuple[Index, list[Part]]]:
     runs = auto.pieces(system) if system.shape[0] else []
     return system.backend.each(lambda run: (run, auto.factorize(system.select(run))), runs)
 
@@ -156,76 +161,3 @@ def _complement(problem: Problem, basis: Array) -> Array:
         largest = xp.abs(basis).max(axis=1, keepdims=True)
         square[:, :, :rank] = basis / xp.where(largest > 0, largest, 1.0)
     return backend.svd(square)[0][:, :, ::-1]
-
-
-def pseudoinverse(problem: Problem) -> Array:
-    """A+ = P (A P)', for every member."""
-    backend, xp = problem.backend, problem.backend.xp
-    whole = System.whole(problem, problem.source)
-    members, rows, columns, _ = whole.shape
-    # Filled by rows of A, so the result is the transposed view of this.
-    adjoint = xp.zeros((members, rows, columns), problem.dtype)
-
-    def invert(run: Index) -> None:
-        for part in auto.factorize(whole.select(run)):
-            _invert_part(part, adjoint)
-
-    with backend.session(problem.order):
-        if adjoint.size:
-            backend.each(invert, auto.pieces(whole))
-        return problem.stacked(adjoint.swapaxes(1, 2), problem.dtype)
-
-
-def _invert_part(part: Part, adjoint: Array) -> None:
-    """With Q = A P as it is computed, A+ = P (Q'Q)^-1 Q', which leaves A+ A = I to eps kappa."""
-    system, factorization, transposed = part
-    tall, backend = system if transposed is None else transposed.system, system.backend
-    left = right = factorization.matrix()
-    gain = float(factorization.gain.max())
-    bits = thresholds.EXTRA_BITS[2] * (gain > thresholds.PLAIN_PRODUCT_GAIN_LIMIT)
-    if gain > thresholds.GRAM_ALONE_GAIN_LIMIT:
-        closer = correction(tall, right, bits)
-        left = right @ (closer @ closer.conj().swapaxes(1, 2))
-    if tall.a_scale is not None:
-        left = left * tall.a_scale[:, :, None]
-
-    def fill(rows: slice) -> None:
-        product = whitened(tall, rows, right, bits) @ left.conj().swapaxes(1, 2)
-        if transposed is None:
-            adjoint[system.members, rows] = product.conj()
-        else:
-            adjoint[system.members, :, rows] = product.swapaxes(1, 2)
-
-    backend.each(fill, tall.without_targets().factor_runs())
-
-
-def solve_with_singular_values(problem: Problem) -> tuple[Solution, Array]:
-    backend, xp = problem.backend, problem.backend.xp
-    whole = System.whole(problem, problem.source)
-    members, _, _, targets = whole.shape
-
-    def solve_piece(run: Index) -> None:
-        parts = auto.factorize(whole.select(run))
-        auto.solve_parts(parts, whole.select(run), answer)
-        for part in parts if problem.order else []:
-            values[part.system.members] = _singular_values(part)
-
-    with backend.session(problem.order):
-        answer, values = Answer(problem, members, targets), xp.empty((members, problem.order))
-        backend.each(solve_piece, auto.pieces(whole) if members else [])
-        return stacks.solution(problem, answer), problem.stacked(values, problem.real_dtype)
-
-
-def _singular_values(part: Part) -> Array:
-    """Those of A, from the Cholesky factor where that is accurate, and else from a QR."""
-    system = part.system if part.transposed is None else part.transposed.system
-    backend, factorization = system.backend, part.factorization
-    if factorization.method == Method.NORMAL and (
-        factorization.gain.max() <= thresholds.GRAM_ALONE_GAIN_LIMIT
-    ):
-        upper = backend.invert_upper(factorization.inverse)
-    else:
-        upper = system.triangle()
-    if system.a_scale is not None:
-        upper = upper / system.a_scale[:, None, :]
-    return backend.singular_values(upper)

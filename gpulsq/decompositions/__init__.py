@@ -1,0 +1,1 @@
+"""What users can have of a factorization besides x."""
