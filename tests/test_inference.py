@@ -232,7 +232,7 @@ def test_windows(device, cov, window):
     ours = fit(put(X), put(y), window=window, **options)
     assert np.isnan(device.get(ours.stderr)[:29]).all()
     for end in (29, 44, 45, 77, 119):
-        kept = [i for i in range(0 if window == "expanding" else max(0, end - 44), end + 1)]
+        kept = range(0 if window == "expanding" else max(0, end - 44), end + 1)
         kept = [i for i in kept if i != 60]
         reference = theirs(X[kept], y[kept], cov, labels[kept], w[kept])
         agree(device, ours, reference, end)

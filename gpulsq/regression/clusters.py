@@ -1,7 +1,7 @@
 """Totals of scores within clusters.
 
-They are differences of running sums over sorted rows. Scattered additions would be simpler, but on
-a GPU they come in any order, and the bits would vary.
+They are sums over runs of sorted rows. Scattered additions would be simpler, but on a GPU they come
+in any order, and the bits would vary.
 """
 
 from dataclasses import dataclass
@@ -80,6 +80,8 @@ def _totals(labels: tuple[Array, ...], values: Array) -> Part:
     running = values.take(grouping.order, axis=1)
     if len(keys[0]) == rows:
         return Part(keys, running)
+    if backend.xp is np:  # the same totals, without writing every running sum
+        return Part(keys, np.add.reduceat(running, grouping.edges[:-1], axis=1))
     totals = backend.xp.cumsum(running, axis=1, out=running).take(grouping.edges[1:] - 1, axis=1)
     totals[:, 1:] = totals[:, 1:] - totals[:, :-1]
     return Part(keys, totals)

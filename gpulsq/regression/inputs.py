@@ -78,7 +78,7 @@ class _Reader:
         if value is None:
             return ()
         wrapped, ways = None if isinstance(value, str) else self.wrap(value, "cluster"), [value]
-        if frames.is_frame(wrapped):
+        if wrapped is not None and frames.is_frame(wrapped):
             ways = [wrapped.get_column(column) for column in wrapped.columns]
         elif isinstance(value, list | tuple):
             columns = () if self.frame is None else self.frame.columns

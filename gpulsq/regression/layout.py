@@ -33,8 +33,8 @@ class Layout:
         return Layout(axes, members, targets, self.vectors, self.own_rows, self.dtype)
 
     def unsegmented(self) -> "Layout":
-        axes = ((), (0,)) if self.target_axes else ((0,), ())
-        return Layout(self.axes[1:], *axes, self.vectors, self.own_rows, self.dtype)
+        members, targets = ((), (0,)) if self.target_axes else ((0,), ())
+        return Layout(self.axes[1:], members, targets, self.vectors, self.own_rows, self.dtype)
 
     def full(self, values: Array, one_target: bool = False) -> Array:
         """(m, ..., k or 1) -> (*batch, ..., k), a view that may repeat itself."""

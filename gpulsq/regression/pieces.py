@@ -45,10 +45,7 @@ class Piece(NamedTuple):
 
 def pieces(problem: Problem, spans: Spans | None, tile_rows: int, targets: slice) -> list[Piece]:
     """Pieces that cover all members, in tiles of about `tile_rows` rows over all their members."""
-    if spans is None:
-        systems = [System.whole(problem, problem.source)]
-    else:
-        systems = _by_size(problem, spans)
+    systems = [System.whole(problem, problem.source)] if spans is None else _by_size(problem, spans)
     return [
         Piece(system.select(members).with_targets(targets), cut(system.shape[1], tile_rows))
         for system in systems

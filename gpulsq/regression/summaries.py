@@ -53,8 +53,8 @@ def fit_from_summaries(
     if (k != 1 or members % max(1, count)) if own_rows else members != count:
         raise ShapeError(f"coef has shape {coef.shape}, which does not suit {count} group(s).")
     k = members // max(1, count) if own_rows else k
-    axes = ((0,), ()) if own_rows else ((), (0,))
-    layout = Layout((k,), *axes, vectors and k == 1, own_rows, np.dtype(dtype))
+    member_axes, target_axes = ((0,), ()) if own_rows else ((), (0,))
+    layout = Layout((k,), member_axes, target_axes, vectors and k == 1, own_rows, np.dtype(dtype))
     if features is None and terms is not None:
         features = terms[intercept:]
     names = Names(

@@ -3,6 +3,8 @@
 import copy
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gpulsq import thresholds
 from gpulsq.backend.protocol import Array, Backend, Tile
 from gpulsq.operand import Operand, cut
@@ -10,6 +12,8 @@ from gpulsq.problem import FLOAT64, Arrays, Problem
 from gpulsq.regression.pieces import Piece, Spans, pieces
 
 TARGETS_AT_ONCE = 256
+# Squares are centred by a subtraction of sums, which saves a copy, if that loses six bits at most.
+CANCELLATION = 64.0
 
 
 class Totals(NamedTuple):
@@ -44,7 +48,7 @@ def find_totals(problem: Problem, spans: Spans | None) -> Totals:
     members = owners * (1 if spans is None else len(spans.starts))
     widths = (1, 1, 1, 0 if problem.intercept else columns, targets, targets)
     totals = Totals._make(xp.zeros((members, width)) for width in widths)
-    at_once = max(TARGETS_AT_ONCE, backend.tile_elements // TARGETS_AT_ONCE)
+    at_once = max(TARGETS_AT_ONCE, 2 * backend.tile_elements // min(problem.rows + 1, 256))
 
     def fill(job: tuple[Piece, slice]) -> None:
         piece, run = job
@@ -56,7 +60,7 @@ def find_totals(problem: Problem, spans: Spans | None) -> Totals:
             whole[system.members] = part
         totals.mean[system.members, run], totals.squares[system.members, run] = found[4:]
 
-    tile_rows = max(64, 2 * backend.tile_elements // (columns + min(targets, at_once) + 1))
+    tile_rows = max(64, 4 * backend.tile_elements // (columns + min(targets, at_once) + 1))
     every = pieces(light, spans, tile_rows, slice(0, targets))
     backend.each(fill, [(piece, run) for piece in every for run in cut(targets, at_once)])
     return totals
@@ -107,8 +111,17 @@ def _of_tile(backend: Backend, tile: Tile, columns: int) -> Totals:
         count, weight = present.sum(axis=1), weights.sum(axis=1)
         logs = xp.log(xp.where(present, weights, 1.0)).sum(axis=1)
     mean = backend.inner(weights, b)[:, 0] / (weight + (weight == 0))
-    spread = b - mean[:, None]
-    if given is not None:
-        spread *= xp.sqrt(weights)
     column_sums = backend.inner(weights, a)[:, 0] if columns else xp.zeros((1, 0))
-    return Totals(count, weight, logs, column_sums, mean, backend.squares(spread))
+    return Totals(count, weight, logs, column_sums, mean, _squares_about(backend, mean, b, given))
+
+
+def _squares_about(backend: Backend, mean: Array, b: Array, weights: Array | None) -> Array:
+    xp = backend.xp
+    if weights is not None:
+        return backend.squares((b - mean[:, None]) * xp.sqrt(weights))
+    if xp is np:  # asking is cheap on the host, but makes a GPU wait
+        level = b.shape[1] * mean**2
+        squares = backend.squares(b) - level
+        if (level <= CANCELLATION * squares).all():
+            return squares
+    return backend.squares(b - mean[:, None])
