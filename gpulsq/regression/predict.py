@@ -65,7 +65,7 @@ def predict(
         margin[:, run] = (errors * (critical[own] if model.use_t else critical)).reshape(shape)
 
     with backend.session():
-        critical = distributions.critical_value(level, model.df_t) if interval else 0.0
+        critical: Any = distributions.critical_value(level, model.df_t) if interval else None
         weights = None if weights is None else _weights(weights, rows, interval, backend)
         owners, size = None, columns + targets if interval is None else columns * columns + targets
         if groups is None:
