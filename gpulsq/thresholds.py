@@ -37,8 +37,8 @@ POWER_STEPS = 3
 KAPPA_MARGIN = 4.0
 # Up to this gain, what is computed from the Gram matrix alone is good to about 1e-13.
 GRAM_ALONE_GAIN_LIMIT = 1e3
-# Up to this gain, A P in double precision is good to about 1e-12.
-PLAIN_PRODUCT_GAIN_LIMIT = 1e8
+# Up to this gain, A P in double precision is good to about 1e-11.
+PLAIN_PRODUCT_GAIN_LIMIT = 1e10
 # Where |D x| is more than this times |b|, an rss in double precision has lost too many digits.
 PLAIN_RESIDUAL_GROWTH = 1e3
 # No coefficient of a dependence that is above this share of the whole is taken for noise.

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from threadpoolctl import ThreadpoolController
@@ -143,25 +144,31 @@ def fold(
     work: Callable[[Item], Part], items: Sequence[Item], combine: Callable[[Part, Part], Part]
 ) -> Part:
     """Combine `work` on the items pairwise. The tree is the same for any number of threads."""
-
-    def halves(run: range) -> list[range]:
-        return [run] if len(run) == 1 else [run[: len(run) // 2], run[len(run) // 2 :]]
-
-    done: dict[range, Part] = {}
-
-    def total(run: range) -> Part:
-        if run in done:
-            return done.pop(run)
-        if len(run) == 1:
-            return _unless_cancelled(work, items[run[0]])
-        return combine(*map(total, halves(run)))
-
     runs = [range(len(items))]
     workers = _workers.get() or 1
     while workers > 1 and len(runs) < min(RUNS_PER_WORKER * workers, len(items)):
-        runs = [half for run in runs for half in halves(run)]
+        runs = [half for run in runs for half in _halves(run)]
+    done: dict[range, Part] = {}
+    total = partial(_total, lambda at: _unless_cancelled(work, items[at]), combine, done)
     done.update(zip(runs, each(total, runs), strict=True))
     return total(range(len(items)))
+
+
+def _halves(run: range) -> list[range]:
+    return [run] if len(run) == 1 else [run[: len(run) // 2], run[len(run) // 2 :]]
+
+
+def _total(
+    leaf: Callable[[int], Part],
+    combine: Callable[[Part, Part], Part],
+    done: dict[range, Part],
+    run: range,
+) -> Part:
+    if run in done:
+        return done.pop(run)
+    if len(run) == 1:
+        return leaf(run[0])
+    return combine(*(_total(leaf, combine, done, half) for half in _halves(run)))
 
 
 def _unless_cancelled(work: Callable[[Item], Part], item: Item) -> Part:

@@ -1,6 +1,6 @@
 """The inputs of a ridge regression: one design, its penalties, and subsets of its rows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
 from numbers import Integral
@@ -115,18 +115,6 @@ def read_targets(system: System, rows: slice) -> tuple[Array, Array | None]:
 def row_weights(system: System) -> Array | None:
     weights = read_targets(system.without_targets(), slice(0, system.shape[1]))[1]
     return None if weights is None else weights[0, :, 0]
-
-
-def total(system: System, work: Callable[[slice], tuple[Any, ...]], runs: Any = None) -> Any:
-    """`System.total`, letting go of the large arrays that `work` holds as soon as it is done.
-
-    The CPU's fold keeps its argument in a reference cycle, until the next garbage collection.
-    """
-    held = [work]
-    try:
-        return system.total(lambda rows: held[0](rows), runs)
-    finally:
-        held.clear()
 
 
 def unscaled(system: System) -> System:

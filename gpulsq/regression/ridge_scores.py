@@ -10,7 +10,7 @@ from typing import NamedTuple
 from gpulsq.backend.protocol import Array
 from gpulsq.errors import InputError
 from gpulsq.operand import cut, length, positions
-from gpulsq.regression.ridge_data import Regression, row_numbers, row_weights, total
+from gpulsq.regression.ridge_data import Regression, row_numbers, row_weights
 from gpulsq.regression.ridge_spectrum import Spectrum, block_elements, decompose
 from gpulsq.solvers.system import System
 
@@ -153,7 +153,7 @@ def _sweep(
 
         fitting = backend.tile_elements // (penalties * targets + scored.shape[2])
         runs = cut(scored.shape[1], max(fitting, LEAST_TILE_ROWS, min(rank, 1024) // 2))
-        sums[:, run] = total(scored, squares, runs)[0].reshape(penalties, targets)
+        sums[:, run] = scored.total(squares, runs)[0].reshape(penalties, targets)
 
     backend.each(work, spectrum.target_runs(penalties))
     return sums

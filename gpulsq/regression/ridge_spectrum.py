@@ -11,7 +11,7 @@ from gpulsq.backend.protocol import Array, Backend, Tile
 from gpulsq.operand import Index, cut
 from gpulsq.problem import Source
 from gpulsq.regression.ridge_centring import Centring
-from gpulsq.regression.ridge_data import read_targets, row_weights, total, unscaled
+from gpulsq.regression.ridge_data import read_targets, row_weights, unscaled
 from gpulsq.regression.ridge_svd import complement, graded_svd
 from gpulsq.result import Method
 from gpulsq.solvers import auto, ladder, normal
@@ -89,7 +89,7 @@ class Spectrum:
             return (system.backend.inner(basis[None], self.targets(system, rows, levels)[None])[0],)
 
         # The polish corrects U as it was rounded, so the tiles must be the same ones.
-        (found,) = total(system, work, None if self.polish is None else self.polished_runs())
+        (found,) = system.total(work, None if self.polish is None else self.polished_runs())
         return self.directions.T @ found if plain else found
 
     def polished_runs(self) -> list[slice]:
@@ -181,7 +181,7 @@ def _tall(system: System) -> Spectrum:
     runs = found.polished_runs()
     if rough:
         # Cholesky QR from the large directions down moves each by no more than its own error.
-        (gram,) = total(system, lambda rows: (backend.gram(found.basis(rows)[None]),), runs)
+        (gram,) = system.total(lambda rows: (backend.gram(found.basis(rows)[None]),), runs)
         found = replace(found, polish=backend.inverse_cholesky(gram)[0])
     if stored and (rough or len(found.target_runs(LEAST_TARGETS)) > 1):
         left = xp.empty((system.shape[1], len(values)))
