@@ -16,6 +16,7 @@ from pathlib import Path
 
 FEATURES = 20
 PARQUET_BYTES, CSV_BYTES, SMALL_ROWS = 4e9, 1e9, 1000
+WARMING_ROWS = 200_000  # enough to reach the kernels
 PARQUET_ROW_BYTES, CSV_ROW_BYTES = 8 * (FEATURES + 1), 20 * (FEATURES + 1)
 MOST_MEMORY, LEAST_SPEEDUP, MOST_SECONDS = 600e6, 3.0, 1.5
 
@@ -88,7 +89,12 @@ def main():
 
     print("| file | gpulsq fit | peak memory | target |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
+        # Nobody should be timed compiling, be it Python's bytecode or Numba's kernels.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        os.environ.setdefault("PYTHONPYCACHEPREFIX", str(Path(folder, "bytecode")))
         path = Path(folder, "small.csv")
+        fit(path, WARMING_ROWS * min(1, options.scale), 1)
+        run("-c", PEER, path)
         answer, seconds, peak = fit(path, SMALL_ROWS, options.repeats)
         target, met = f"under {MOST_SECONDS} s", seconds < MOST_SECONDS
         right = report(path, seconds, peak, recovers_the_truth(answer), target, met)

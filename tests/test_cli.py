@@ -192,7 +192,7 @@ def test_progress_shows_only_on_a_terminal(monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("options", "code", "says"),
     [
-        ("-t Z", Exit.USAGE, "Did you mean 'z'?"),
+        ("-t frim", Exit.USAGE, "Did you mean 'firm'?"),
         ("-f y", Exit.USAGE, "'y' more than once"),
         ("-x w", Exit.USAGE, "not both"),
         ("--lags 2", Exit.USAGE, "--cov HAC"),

@@ -49,6 +49,7 @@ SAME = {
     "spaces": (CLEAN.replace(",", " "), "--separator", "space"),
     "padded": (CLEAN.replace(",", " , "),),
     "byte-order mark": ("\ufeff" + CLEAN,),
+    "letter case": (CLEAN.replace("y", "Y"),),
     "CRLF": (CLEAN.replace("\n", "\r\n"),),
     "no last newline": (CLEAN.rstrip(),),
     "title": ('Sales of y, 2024\n\n"two\nlines",,\n' + CLEAN,),
@@ -145,6 +146,20 @@ def test_what_is_left_out_is_told(run):
     run("Title\n" + CLEAN + "1,,1\n", "--missing", "drop")
     assert "skipped 1 line" in run.err
     assert "'b' is missing in 1 of 6 rows" in run.err
+
+
+def test_a_row_of_totals_is_pointed_out(run):
+    run(CLEAN)
+    assert not run.err
+    run(CLEAN + "15,1242.8,16.75\n")
+    assert "is the sum of the others" in run.err
+
+
+def test_labels_spelt_in_two_ways(run):
+    rows = "".join(f"{row},{{0}}\n" for row in ROWS.split())
+    found = run("a,b,y,g\n" + "".join(map(rows.format, ["é", "e\u0301 ", "É"])), "-g", "g")
+    assert {label: fit["nobs"] for label, fit in found["groups"].items()} == {"É": 5, "é": 10}
+    assert "both 'É' and 'é'" in run.err
 
 
 def test_names(run):

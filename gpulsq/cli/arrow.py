@@ -108,4 +108,5 @@ def batches(capsule: Any) -> Iterator[Batch]:
 def _view(address: int | None, dtype: type[np.generic], count: int) -> np.ndarray:
     if not address or not count:
         return np.empty(0, dtype)
-    return np.frombuffer((c_char * (count * np.dtype(dtype).itemsize)).from_address(address), dtype)
+    memory = (c_char * (count * np.dtype(dtype).itemsize)).from_address(address)
+    return np.frombuffer(memoryview(memory), dtype)

@@ -32,7 +32,7 @@ class Roles:
 
 def split_names(given: Sequence[str], known: Sequence[str] = ()) -> list[str]:
     """The names in arguments such as "a,b", unless that is itself the name of a column."""
-    names = []
+    names: list[str] = []
     for name in map(tidy, given):
         names += [name] if name in known else map(tidy, name.split(","))
     return names
@@ -41,6 +41,9 @@ def split_names(given: Sequence[str], known: Sequence[str] = ()) -> list[str]:
 def resolve(asked: Roles, tables: Sequence[Table], intercept: bool) -> Roles:
     """The roles as exact names, each of which is in every file once."""
     first = tables[0]
+    given = [*asked.numbers, *asked.labels, *asked.excluded]
+    for table in tables:
+        _adopt_case(table, [*map(tidy, given), *split_names(given)])
     roles = replace(
         asked,
         targets=split_names(asked.targets, first.names),
@@ -78,6 +81,16 @@ def resolve(asked: Roles, tables: Sequence[Table], intercept: bool) -> Roles:
     if not intercept and not roles.features:
         raise CommandError(Exit.USAGE, "There is nothing to fit: no features, and no intercept.")
     return roles
+
+
+def _adopt_case(table: Table, wanted: Sequence[str]) -> None:
+    """Give a column the user's spelling, if it is the only one that differs just in letter case."""
+    named, folded = set(wanted), [name.casefold() for name in table.names]
+    for name in wanted:
+        if name not in table.names and folded.count(name.casefold()) == 1:
+            at = folded.index(name.casefold())
+            if table.names[at] not in named:
+                table.names[at] = name
 
 
 def _require(table: Table, names: Sequence[str]) -> None:

@@ -10,10 +10,11 @@ import numpy as np
 
 from gpulsq.cli.columns import Roles
 from gpulsq.cli.messages import CommandError, Exit, listed, quoted
+from gpulsq.cli.suspicions import Spellings, Totals
 from gpulsq.cli.tables import Table, TextTable
 
 # Blocks have one size whatever the reader delivers, so equal rows give equal bits in any format.
-BLOCK_NUMBERS = 1 << 21
+BLOCK_NUMBERS = 1 << 19
 LEAST_BLOCK_ROWS = 2048  # for a wide file, where each block costs a d x d factorization
 
 
@@ -28,6 +29,7 @@ class Dataset:
     Attributes:
         rows: how many rows the files hold, once they have been read.
         gaps: by column, how many values were missing in rows that count.
+        warnings: what looked wrong, but could be fitted.
     """
 
     def __init__(
@@ -39,6 +41,7 @@ class Dataset:
         self.watch_unnamed = all_features and "" not in roles.excluded
         self.rows = 0
         self.gaps: Counter[str] = Counter()
+        self.warnings: list[str] = []
         # The rank rule allows for the rounding of features that are stored in single precision.
         self.single = bool(roles.features) and all(
             table.is_single(table.names.index(name))
@@ -48,13 +51,16 @@ class Dataset:
 
     def blocks(self, advance: Callable[[int], object]) -> Iterator[Block]:
         """One pass over the files. `advance` is told how many rows have just been read."""
-        self.rows, self.gaps = 0, Counter()
+        self.rows, self.gaps, self.warnings = 0, Counter(), []
+        spellings = [Spellings(name) for name in self.roles.labels]
         width = len(self.roles.numbers)
         size = max(BLOCK_NUMBERS // (width + 8 * len(self.roles.labels)), LEAST_BLOCK_ROWS)
         numbers, filled = np.empty((size, width), order="F"), 0
         labels: list[list[str]] = [[] for _ in self.roles.labels]
         for table in self.tables:
             for columns, texts in self._checked(table, advance):
+                for spelling, text in zip(spellings, texts, strict=True):
+                    spelling.add(text)
                 start, count = 0, len(columns[0])
                 while start < count:
                     stop = min(count, start + size - filled)
@@ -69,6 +75,7 @@ class Dataset:
                         labels = [[] for _ in labels]
         if not self.rows:
             raise CommandError(Exit.DATA, f"{self.tables[0].path} has no rows of data.")
+        self.warnings += filter(None, (spelling.warning() for spelling in spellings))
         if filled:
             yield Block(numbers[:filled], list(map(_label_array, labels)))
 
@@ -83,6 +90,7 @@ class Dataset:
             *(table.notation.label(f"c{place[name]}") for name in roles.labels),
         ]
         width, first = len(roles.numbers), 0
+        totals = Totals(width)
         with closing(table.batches(selected, filled or "false")) as batches:
             for batch in batches:
                 columns = [batch.numbers(at) for at in range(width)]
@@ -92,7 +100,7 @@ class Dataset:
                     row = first + int(faulty.argmax())
                     batches.close()
                     raise _bad_row(table, row, unnamed)
-                if fault := self._first_fault(columns, texts):
+                if fault := self._first_fault(columns, texts, totals.add(columns)):
                     row, name, value = fault
                     batches.close()  # which frees the connection to look the row up
                     raise self._bad_value(table, first + row, name, value)
@@ -100,9 +108,14 @@ class Dataset:
                 self.rows += batch.rows
                 advance(batch.rows)
                 yield _with_labels(columns, texts)
+        if totals.ends_in_total():
+            self.warnings.append(
+                f"the last row of {table.path} is the sum of the others. If it is a total, remove "
+                "it: it has been read as data"
+            )
 
     def _first_fault(
-        self, columns: list[np.ndarray], texts: list[list[str]]
+        self, columns: list[np.ndarray], texts: list[list[str]], suspect: np.ndarray
     ) -> tuple[int, str, float] | None:
         """The row, column and value of the first cell that cannot be used. Counts the gaps."""
         roles, faults = self.roles, []
@@ -110,11 +123,7 @@ class Dataset:
         if roles.weights and (negative := columns[-1] < 0).any():
             row = int(negative.argmax())
             faults.append((row, roles.weights[0], float(columns[-1][row])))
-        suspects = [
-            (name, column)
-            for name, column in zip(roles.numbers, columns, strict=True)
-            if not np.isfinite(column).all()
-        ]
+        suspects = [(roles.numbers[at], columns[at]) for at in suspect.nonzero()[0]]
         for name, text in zip(roles.labels, texts, strict=True):
             if "" in text:
                 suspects.append((name, np.where(_present(text), 0.0, np.nan)))

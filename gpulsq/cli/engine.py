@@ -15,9 +15,10 @@ from gpulsq.cli.messages import CommandError, Exit
 Connection = duckdb.DuckDBPyConnection
 Failure = (duckdb.Error, arrow.StreamError)
 
-MOST_THREADS = 8  # each holds a row group or a block of text, so memory grows with them
+# Each thread holds a row group or a block of text, so memory grows with them.
+MOST_THREADS, THREADS_BYTES = 8, 160_000_000
 DEFAULT_BATCH_ROWS = 1 << 17  # DuckDB's own
-BATCH_NUMBERS = 1 << 22
+BATCH_NUMBERS, LEAST_BATCH_ROWS = 1 << 18, 2048
 
 
 def connect() -> Connection:
@@ -33,7 +34,14 @@ def connect() -> Connection:
         }
     )
     connection.execute("SET enable_progress_bar = false")
+    # Reading ahead pays on a network. On a local disk it only takes memory.
+    connection.execute("SET read_ahead_depth = 0; SET disable_parquet_prefetching = true")
     return connection
+
+
+def share_threads(connection: Connection, bytes_each: int) -> None:
+    count = min(usable_cores(), MOST_THREADS, max(1, THREADS_BYTES // max(1, bytes_each)))
+    connection.execute(f"SET threads = {count}")
 
 
 def rows(
@@ -47,7 +55,7 @@ def stream(
 ) -> Iterator[arrow.Batch]:
     """A query's rows, in the file's order."""
     relation: Any = connection.sql(query, params=_used(query, values))
-    most = max(1, BATCH_NUMBERS // width)
+    most = max(LEAST_BATCH_ROWS, BATCH_NUMBERS // width)
     # The public call has no batch size, and a default batch of a wide file takes gigabytes.
     if most < DEFAULT_BATCH_ROWS and hasattr(type(relation), "_submit"):
         return arrow.batches(relation._submit("stream", most).arrow_capsule())

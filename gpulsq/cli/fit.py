@@ -45,6 +45,8 @@ def run(options: argparse.Namespace) -> None:
             note(
                 f"column {quoted(name)} is missing in {count:,} of {dataset.rows:,} rows: left out"
             )
+    for warning in dataset.warnings:
+        note(f"warning: {warning}")
     text = report.as_json(fit) if options.json else str(fit.summary(max_fits=MOST_SUMMARIES))
     with ExitStack() as outputs:  # neither file appears unless both could be made
         if options.output:
@@ -73,7 +75,7 @@ def _check_options(options: argparse.Namespace) -> None:
 
 
 def _open(options: argparse.Namespace, inputs: list[Path]) -> Dataset:
-    markers = tuple(marker.strip() for marker in options.na)
+    markers = tuple(map(tidy, options.na))
     notation = Notation(options.decimal or ".", options.thousands or "", markers)
     dialect = Dialect(options.separator, options.encoding, options.skip, options.header)
     sought = [name for name in (*map(tidy, options.target), *split_names(options.target)) if name]

@@ -106,10 +106,14 @@ def _best_under(
 def _merit(layout: Layout, targets: Sequence[str]) -> tuple[bool, ...]:
     """Among equals the first wins: the highest row, and the commonest separator."""
     return (
-        any(target in layout.names for target in targets),
+        not _folded(targets).isdisjoint(_folded(layout.names)),
         sum(map(bool, layout.names)) > 1,
         all(len(row) == len(layout.names) for row in layout.sample[:1]),
     )
+
+
+def _folded(names: Sequence[str]) -> set[str]:
+    return {name.casefold() for name in names}
 
 
 def _refuse_doubt(path: Path, layout: Layout, targets: Sequence[str]) -> None:
@@ -122,7 +126,7 @@ def _refuse_doubt(path: Path, layout: Layout, targets: Sequence[str]) -> None:
             f"{path} seems to have no header: it starts with {listed(named)}. Pass --no-header to "
             f"call its columns column1, column2 and so on, or --skip {skip} if these are names.",
         )
-    places = [at for at, name in enumerate(layout.names) if name in targets]
+    places = [at for at, name in enumerate(layout.names) if name.casefold() in _folded(targets)]
     for row in layout.above:
         numbers = [at for at, cell in enumerate(row) if looks_numeric(cell)]
         if len(row) == len(layout.names) and len(numbers) > 1 and set(numbers) & set(places):

@@ -85,7 +85,7 @@ class Notation:
 
     def label(self, column: str) -> str:
         """SQL for a column as text, which is empty where it is missing."""
-        text = f"coalesce(trim({column}::VARCHAR), '')"
+        text = f"coalesce(nfc_normalize(trim({column}::VARCHAR)), '')"
         if not self.markers:
             return text
         return f"CASE WHEN list_contains($markers, {text}) THEN '' ELSE {text} END"

@@ -22,6 +22,7 @@ class Table(ABC):
     malformed = "false"  # SQL that is true for a row with the wrong number of cells
     row_count: int | None = None
     title_rows = 0
+    piece_bytes = 0  # of a row group
 
     def __init__(self, connection: engine.Connection, path: Path, notation: Notation) -> None:
         self.connection, self.path, self.notation = connection, path, notation
@@ -41,6 +42,7 @@ class Table(ABC):
 
     def batches(self, selected: Sequence[str], fault: str) -> Generator[arrow.Batch, None, None]:
         """The selected columns, and a last one that is 1 for a malformed row or if `fault`."""
+        engine.share_threads(self.connection, self.piece_bytes)
         done = 0
         while True:
             flag = f"CASE WHEN {self.malformed} OR {fault} THEN 1 ELSE 0 END::DOUBLE"
@@ -104,7 +106,9 @@ class ParquetTable(Table):
         aliases = ", ".join(f"c{at}" for at in range(len(self.names)))
         self.source = f"read_parquet($path, hive_partitioning = false) AS t({aliases})"
         self.types = [row[1] for row in self._rows(f"DESCRIBE FROM {self.source}")]
-        self.row_count = self._rows("SELECT num_rows FROM parquet_file_metadata($path)")[0][0]
+        query = "SELECT num_rows, num_row_groups FROM parquet_file_metadata($path)"
+        self.row_count, row_groups = self._rows(query)[0]
+        self.piece_bytes = path.stat().st_size // max(1, row_groups)
 
     def number(self, position: int) -> str:
         if _NUMERIC_TYPE.fullmatch(self.types[position]):
@@ -147,7 +151,7 @@ class TextTable(Table):
             "null": "\x01\x02\x03",  # no cell holds this
         }
         self._read_as(padded=True)
-        self._confirm_start(layout.sample[0] if layout.sample else [])
+        self._first_row = layout.sample[0] if layout.sample else []
 
     def number(self, position: int) -> str:
         return self.notation.from_text(f"c{position}")
@@ -155,11 +159,17 @@ class TextTable(Table):
     def doubtful(self, names: Sequence[str]) -> str | None:
         return next((cell for at, cell in self._doubts.items() if self.names[at] in names), None)
 
+    def batches(self, selected: Sequence[str], fault: str) -> Generator[arrow.Batch, None, None]:
+        self._confirm_start()
+        return super().batches(selected, fault)
+
     def explain(self, message: str) -> CommandError:
         if "unicode" in message.lower() or "encoded" in message.partition("\n")[0]:
             return wrong_encoding(self.path, self.dialect)
         if "state machine reached an invalid state" in message:
             why = "it mixes kinds of line ending, or has a stray quote. Save it again as CSV."
+        elif "does not support a full read" in message:
+            why = "its cells hold lines that look like rows. Remove them, or convert it to Parquet."
         elif found := re.search(r"CSV Error on Line: (\d+)\nOriginal Line: \s*(.*)", message):
             fault = "cannot be parsed"
             if "Expected Number of Columns" in message:
@@ -170,7 +180,9 @@ class TextTable(Table):
                 fault = "has a quote that is not closed, or not doubled"
             elif "Maximum line size" in message:
                 fault = "is too long, or has a quote that is not closed"
-            why = f"line {found[1]} {fault}: {quoted(found[2].rstrip())}."
+            # After an open quote, the text that DuckDB shows may be another line's.
+            text = "" if "quote" in fault else f": {quoted(found[2].rstrip())}"
+            why = f"line {found[1]} {fault}{text}."
             why += self.comma_advice if "more cells" in fault else ""
         else:
             return super().explain(message)
@@ -204,13 +216,13 @@ class TextTable(Table):
             return True
         return False
 
-    def _confirm_start(self, expected: list[str]) -> None:
+    def _confirm_start(self) -> None:
         """Python found the header and DuckDB skips it: odd quotes must not make them disagree."""
 
         def letters(row: Sequence[str | None]) -> str:
             return re.sub(r'[\s"]', "", "".join(cell or "" for cell in row))
 
-        if letters(self.cells(0)) != letters(expected):
+        if letters(self.cells(0)) != letters(self._first_row):
             raise CommandError(
                 Exit.DATA,
                 f"Cannot tell where the data start in {self.path}. Remove the lines above its "
