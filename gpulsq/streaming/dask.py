@@ -92,7 +92,7 @@ def fit(
         arguments |= {f"cluster[{way}]": labels for way, labels in enumerate(cluster)}
     elif cluster is not None:
         arguments["cluster"] = cluster
-    inputs = {name: value for name, value in arguments.items() if not _names_columns(value)}
+    inputs = {name: value for name, value in arguments.items() if not _names_columns(name, value)}
     named = {name: value for name, value in arguments.items() if name not in inputs}
     read = functools.partial(_read_regression, named, ways, bool(intercept))
     return fit_table(_Table(inputs, read, options, device), options, intercept, cov, lags, use_t)
@@ -106,9 +106,11 @@ def _has_rows(value: Any) -> bool:
     return is_dask(value) or (hasattr(value, "__len__") and not isinstance(value, str | tuple))
 
 
-def _names_columns(value: Any) -> bool:
-    few = isinstance(value, list | tuple) and len(value) > 0
-    return isinstance(value, str) or (few and all(isinstance(name, str) for name in value))
+def _names_columns(name: str, value: Any) -> bool:
+    if not isinstance(value, list | tuple):
+        return isinstance(value, str)
+    labels = name not in ("X", "y") and (name != "cluster" or len(value) > 2)
+    return not labels and {type(item) for item in value} == {str}
 
 
 def _read_system(parts: Mapping[str, Any], place: Place) -> tuple[Chunk, Place]:

@@ -19,6 +19,7 @@ from gpulsq.streaming import limits, products
 from gpulsq.streaming.sums import Sums, mirrored, tally
 
 LEAST_ROWS, ROWS_PER_COLUMN = 1024, 8  # in a sample, and so in a chunk that is worth a plan
+ROWS_TOGETHER = 64  # taken as one, to give NumPy's inner loop enough to do
 NARROW = 8  # up to this many columns, a block is built faster one column after another
 
 
@@ -57,6 +58,9 @@ def _attempt(system: System, plan: Plan, masked: bool = False) -> Sums | None:
     if system.gram_kernels():
         # A shifted copy must stay in the cache until the kernel has read it.
         step = KERNEL_TILE_ROWS // (1 if plan.shift is plan.slopes is None else 4)
+        # Runs of equal length and an even number keep the threads equally busy.
+        count = -(-rows // step)
+        step = -(-rows // (count + count % 2 * (count > 1)) // ROWS_TOGETHER) * ROWS_TOGETHER
         runs = [slice(first, min(first + step, rows)) for first in range(0, rows, step)]
     else:
         runs = system.factor_runs()
@@ -117,8 +121,7 @@ def _tile_sums(system: System, plan: Plan, tile: Tile) -> tuple[Array, ...]:
 
 
 def _less_shift(a: Array, shift: Array, xp: Any) -> Array:
-    # Taking many rows as one gives NumPy's inner loop enough to do.
-    together = 64
+    together = ROWS_TOGETHER
     if a.flags.c_contiguous and a.shape[1] % together == 0 and len(shift) < together:
         return (a.reshape(-1, together * len(shift)) - xp.tile(shift, together)).reshape(a.shape)
     return a - shift
