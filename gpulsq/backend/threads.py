@@ -6,6 +6,7 @@ thread and callers that want it on every usable core take turns, and the last on
 
 import contextvars
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -35,6 +36,7 @@ class _Turns:
         self.own_threads = False
         self.saved: list[tuple[Any, int]] = []
         self.libraries: list[Any] | None = None
+        self.saw_scipy = False
         self.workers = 1
         self.pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="gpulsq")
 
@@ -62,7 +64,9 @@ class _Turns:
                 self.changed.notify_all()
 
     def hold_blas(self) -> None:
-        if self.libraries is None:
+        # SciPy brings a BLAS of its own, and may be imported after the first turn.
+        if self.libraries is None or self.saw_scipy != ("scipy.linalg" in sys.modules):
+            self.saw_scipy = "scipy.linalg" in sys.modules
             self.libraries = ThreadpoolController().select(user_api="blas").lib_controllers
         counts, cores = [library.num_threads for library in self.libraries], usable_cores()
         # The user's limit on the BLAS (OMP_NUM_THREADS, threadpoolctl) is our limit too.

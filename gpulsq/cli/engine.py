@@ -31,6 +31,8 @@ def connect() -> Connection:
             "allow_community_extensions": False,
             "enable_external_file_cache": False,  # it would grow to the size of the file
             "temp_directory": "",
+            # These gain nothing here, and take time quadratic in the number of columns.
+            "disabled_optimizers": "common_subexpressions,expression_rewriter",
         }
     )
     connection.execute("SET enable_progress_bar = false")
