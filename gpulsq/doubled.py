@@ -46,6 +46,15 @@ class Doubled:
         excess = (near_one.high - 1.0) + near_one.low
         return _renormalized(estimate, estimate * excess * (excess * 0.375 - 0.5))
 
+    def total(self) -> "Doubled":
+        """The sum of arrays along axis 1, pairwise. It overwrites the terms."""
+        count = self.high.shape[1]
+        while count > 1:
+            half = count // 2
+            self[:, :half] = self[:, :half] + self[:, count - half : count]
+            count -= half
+        return self[:, 0]
+
     def apply(self, exact: Callable[[Any], Any]) -> "Doubled":
         """A function that does not round (indexing, a power of two) applied to both parts."""
         return Doubled(exact(self.high), exact(self.low))

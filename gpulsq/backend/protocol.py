@@ -38,6 +38,7 @@ class Limits(NamedTuple):
     cutoff: float
     rcond: float  # 0 for none
     whiten: bool  # whether `Solved.whitener` is wanted
+    ones: int = 0  # 1 if A has a first column of ones that the tile leaves out
 
 
 class Solved(NamedTuple):
@@ -53,6 +54,7 @@ class Kernels(Protocol):
     """Compiled forms of array code, for real tiles as they were read, with no rows zeroed.
 
     Sums are laid out as (m, d + 1, d + k): the upper triangle of A'W[A b], and b'Wb below it.
+    All but `solve_windows` take `Limits.ones`.
     """
 
     def sums(self, tile: Tile, limits: Limits) -> Array:

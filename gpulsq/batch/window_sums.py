@@ -50,7 +50,7 @@ class ArrayKernels:
         )
 
     def doubled_sums(self, tile: Tile, limits: Limits) -> Doubled:
-        return _total(self._row_sums(tile, limits))
+        return self._row_sums(tile, limits).total()
 
     def solve_windows(
         self, tile: Tile, middles: Doubled, length: int, limits: Limits
@@ -84,7 +84,7 @@ class ArrayKernels:
             x[:, i] = x[:, i] * roots[i] + 0.0
             x[:, :i] = x[:, :i] - sums[:, :i, i : i + 1] * x[:, i : i + 1]
         if limits.ridge:
-            rss = rss - _total(x.apply(xp.conj) * x * ridge[:, None])
+            rss = rss - (x.apply(xp.conj) * x * ridge[:, None]).total()
 
         source = Arrays.of(self.problem.backend, upper[:, :, :d], upper[:, :, d:])
         system = replace(System.whole(self.problem, source), norms=xp.sqrt(squares))
@@ -96,14 +96,4 @@ class ArrayKernels:
 
 
 def _squares(values: Doubled, xp: Any) -> Doubled:
-    return _total(values.apply(xp.conj) * values)
-
-
-def _total(terms: Doubled) -> Doubled:
-    """The sum along axis 1, pairwise. It overwrites the terms."""
-    count = terms.high.shape[1]
-    while count > 1:
-        half = count // 2
-        terms[:, :half] = terms[:, :half] + terms[:, count - half : count]
-        count -= half
-    return terms[:, 0]
+    return (values.apply(xp.conj) * values).total()

@@ -21,7 +21,7 @@ from gpulsq.regression.results import Fit
 from gpulsq.regression.rows import Rows
 from gpulsq.regression.sandwich import covariance_kind
 from gpulsq.regression.summaries import require_clusters
-from gpulsq.regression.totals import Totals, find_totals, window_totals
+from gpulsq.regression.totals import Totals, find_totals, totals_after, window_totals
 from gpulsq.solvers.answer import Answer
 
 __all__ = ["Fit", "fit"]
@@ -121,7 +121,7 @@ def _solve(
         spans = Spans(None, xp.maximum(stops - span, 0), stops)
         return answer, window_totals(problem, span), spans, names._replace(rolling=True)
     answer = stacks.find_answer(problem)
-    return answer, find_totals(problem, None), None, names
+    return answer, totals_after(problem, answer), None, names
 
 
 def _estimates(problem: Problem, answer: Answer, totals: Totals) -> Estimates:

@@ -10,6 +10,7 @@ from gpulsq.backend.protocol import Array, Backend, Tile
 from gpulsq.operand import Operand, cut
 from gpulsq.problem import FLOAT64, Arrays, Problem
 from gpulsq.regression.pieces import Piece, Spans, pieces
+from gpulsq.solvers.answer import Answer
 
 TARGETS_AT_ONCE = 256
 # Squares are centred by a subtraction of sums, which saves a copy, if that loses six bits at most.
@@ -42,13 +43,27 @@ class Totals(NamedTuple):
         return xp.where(centred[:, None], squares, squares + level)
 
 
-def find_totals(problem: Problem, spans: Spans | None) -> Totals:
+def totals_after(problem: Problem, answer: Answer) -> Totals:
+    """Those of whole members, with no pass over y where the solver's sums are enough."""
+    if len(answer.b_moments) and problem.source.shape[3] > 1:
+        counts = find_totals(problem, None, targets=0)
+        sums, squares = answer.b_moments
+        mean = sums / counts.weight
+        level = sums * mean
+        if (level <= CANCELLATION * (squares - level)).all():
+            return counts._replace(mean=mean, squares=squares - level)
+    return find_totals(problem, None)
+
+
+def find_totals(problem: Problem, spans: Spans | None, targets: int | None = None) -> Totals:
+    """Of each member or span, for all the targets or the first few."""
     backend, xp, light = problem.backend, problem.backend.xp, _only_what_matters(problem)
-    owners, _, columns, targets = light.source.shape
+    owners, _, columns, every_target = light.source.shape
+    targets = every_target if targets is None else targets
     members = owners * (1 if spans is None else len(spans.starts))
     widths = (1, 1, 1, 0 if problem.intercept else columns, targets, targets)
     totals = Totals._make(xp.zeros((members, width)) for width in widths)
-    at_once = max(TARGETS_AT_ONCE, 2 * backend.tile_elements // min(problem.rows + 1, 256))
+    at_once = max(TARGETS_AT_ONCE, 8 * backend.tile_elements // min(problem.rows + 1, 256))
 
     def fill(job: tuple[Piece, slice]) -> None:
         piece, run = job
@@ -60,7 +75,7 @@ def find_totals(problem: Problem, spans: Spans | None) -> Totals:
             whole[system.members] = part
         totals.mean[system.members, run], totals.squares[system.members, run] = found[4:]
 
-    tile_rows = max(64, 4 * backend.tile_elements // (columns + min(targets, at_once) + 1))
+    tile_rows = max(64, 12 * backend.tile_elements // (columns + min(targets, at_once) + 1))
     every = pieces(light, spans, tile_rows, slice(0, targets))
     backend.each(fill, [(piece, run) for piece in every for run in cut(targets, at_once)])
     return totals

@@ -6,7 +6,7 @@ from gpulsq.operand import Index
 from gpulsq.problem import Problem, working_type
 from gpulsq.result import Method
 from gpulsq.solvers.factorization import Part, accurate
-from gpulsq.solvers.system import System
+from gpulsq.solvers.system import Moments, System
 
 _PER_MEMBER = ("rank", "cond", "method", "whitener", "null")
 
@@ -18,6 +18,8 @@ class Answer:
     past the rank, or the nullity, are zero:
         whitener: P, with P P' the pseudoinverse of A'WA plus any ridge.
         null: a basis of A's null space, with exact zeros in the rows of identified coefficients.
+    With an intercept too, `b_moments` (2, m, k) holds 1'Wb and b'Wb where a pass found them, and
+    NaN elsewhere.
     """
 
     def __init__(self, problem: Problem, members: int, targets: int) -> None:
@@ -30,12 +32,15 @@ class Answer:
         self.method = xp.full(members, int(Method.NONE), xp.int8)
         shape = (members, problem.columns * problem.inference, problem.columns)
         self.whitener, self.null = (xp.zeros(shape, working_type(problem.dtype)) for _ in range(2))
+        kept = 2 * (problem.inference and problem.intercept)
+        self.b_moments = xp.full((kept, members, targets), xp.nan)
 
     def separate_targets(self) -> None:
         """Follow `Problem.separate_targets`."""
         members, columns, targets = self.x.shape
         self.x = self.x.swapaxes(1, 2).reshape(members * targets, columns, 1)
         self.rss = self.rss.reshape(members * targets, 1)
+        self.b_moments = self.b_moments.reshape(len(self.b_moments), members * targets, 1)
         owners = self.xp.arange(members * targets) // targets
         for name in _PER_MEMBER:
             setattr(self, name, getattr(self, name)[owners])
@@ -81,6 +86,11 @@ class Answer:
         for values in (self.x, self.rss, self.cond, self.whitener):
             values[members] = self.xp.nan
         self.rank[members], self.method[members] = 0, int(Method.NONE)
+
+    def record_moments(self, system: System, moments: Moments) -> None:
+        if len(self.b_moments) and system.a_scale is None:
+            self.b_moments[0][system.members, system.targets] = moments.cross[:, 0].real
+            self.b_moments[1][system.members, system.targets] = moments.squares
 
     def record(self, system: System, x: Array, rss: Array) -> None:
         # At most one of the two indices is an array, so these are plain blocks.

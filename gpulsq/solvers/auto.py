@@ -96,14 +96,14 @@ def solve_parts(parts: list[Part], piece: System, answer: Answer) -> None:
 
         def solve_run(targets: slice, part: Part = part) -> None:
             system = part.system.with_targets(targets)
-            answer.record(system, *_solve_targets(system, part))
+            answer.record(system, *_solve_targets(system, part, answer))
 
         if length(part.system.targets):
             runs = cut(part.system.shape[3], _targets_at_once(part.system))
             piece.backend.each(solve_run, runs)
 
 
-def _solve_targets(system: System, part: Part) -> tuple[Array, Array]:
+def _solve_targets(system: System, part: Part, answer: Answer) -> tuple[Array, Array]:
     xp = system.backend.xp
     if not system.shape[1]:
         members, _, columns, targets = system.shape
@@ -115,6 +115,8 @@ def _solve_targets(system: System, part: Part) -> tuple[Array, Array]:
         if scales is not None:
             system = replace(system, b_scale=scales, moments=None)
             moments = system.find_moments()
+    else:
+        answer.record_moments(system, moments)
     system = replace(system, moments=moments)
     if part.transposed is None:
         members, _, _, targets = system.source.shape

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gpulsq import thresholds
-from gpulsq.backend.protocol import Array, Backend
+from gpulsq.backend.protocol import Array, Backend, Kernels, Tile
 from gpulsq.doubled import Doubled
 from gpulsq.operand import Index, length
 from gpulsq.result import Method
-from gpulsq.solvers.extended import extended_product
-from gpulsq.solvers.system import System
+from gpulsq.solvers.extended import Sliced, extended_product, power_of_two
+from gpulsq.solvers.system import System, symmetric
 
 
 @dataclass(frozen=True)
@@ -135,10 +135,36 @@ def whitened(system: System, rows: slice, whitener: Array, extra_bits: int) -> A
 def correction(system: System, whitener: Array, extra_bits: int) -> Array:
     """The C, close to I, that makes the columns of A P C orthonormal."""
     backend, design = system.backend, system.without_targets()
-    (gram,) = design.total(
-        lambda rows: (backend.gram(whitened(design, rows, whitener, extra_bits)),),
-        design.factor_runs(),
-    )
+    if kernels := design.gram_kernels():
+        gram = _compiled_gram(design, kernels, whitener, extra_bits)
+    else:
+        (gram,) = design.total(
+            lambda rows: (backend.gram(whitened(design, rows, whitener, extra_bits)),),
+            design.factor_runs(),
+        )
     if system.penalty is not None:
         gram = gram + backend.gram(backend.xp.sqrt(system.penalty)[:, :, None] * whitener)
     return backend.inverse_cholesky(gram)
+
+
+def _compiled_gram(design: System, kernels: Kernels, whitener: Array, extra_bits: int) -> Array:
+    """(A P)'W(A P). In extra precision it is cheaper to sum first and multiply by P afterwards."""
+    backend, xp, (_, columns, rank) = design.backend, design.backend.xp, whitener.shape
+
+    def of_product(rows: slice) -> tuple[Array]:
+        product = whitened(design, rows, whitener, 0)
+        tile = Tile(product, product[:, :, :0], None)
+        return (kernels.sums(tile, design.problem.limits(tile))[:, :rank],)
+
+    def doubled(rows: slice) -> tuple[Doubled]:
+        return (kernels.doubled_sums(*design.kernel_tile(rows))[:, :columns],)
+
+    if not extra_bits:
+        return symmetric(design.total(of_product, design.kernel_runs())[0], xp)
+    units = power_of_two(design.norms, xp)[:, :, None]
+    (upper,) = design.total(doubled, design.kernel_runs())
+    gram = upper.apply(lambda part: symmetric(part, xp) / units / units.swapaxes(1, 2))
+    scaled = Sliced(backend, whitener * units, 2 * extra_bits, complex_=False)
+    half = scaled.inner(gram).apply(lambda part: part.swapaxes(1, 2))
+    found = scaled.inner(half)
+    return found.high + found.low

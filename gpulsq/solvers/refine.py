@@ -82,7 +82,7 @@ def refine(system: System, factorization: Factorization, goal: Goal) -> Refined:
         progress[at] = xp.where(taken, new_progress, progress[at])
         x[columns] = xp.where(taken[:, None, :], after.high, x[columns])
         low[columns] = xp.where(taken[:, None, :], after.low, low[columns])
-    return Refined(x, low, xp.maximum(rss, 0.0), error)
+    return Refined(x, low, rss, error)
 
 
 class _Judge:
@@ -148,7 +148,8 @@ class _Judge:
         need = xp.where(wants_rss, xp.where(rough, RSS_ONLY - 1, RSS_ONLY), DONE)
         if bits is not None or not right.all():
             need = xp.where(right, need, self._level(size, residual, goal, error))
-        return rss, error, progress, need
+        # What is left of a cancellation, within its own error, is an exact fit.
+        return xp.where(rss <= rss_error, 0.0, rss), error, progress, need
 
     def _for_each_entry(self, goal: Array, x: Array, size: Array) -> Array:
         if not self.goal.each_entry or not x.size:

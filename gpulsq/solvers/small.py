@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy.linalg import blas, lapack
 
 from gpulsq import thresholds
 from gpulsq.backend.cpu import CPU, SUM_RUN
@@ -27,11 +26,27 @@ _DOUBLE, _SINGLE = np.dtype(np.float64), np.dtype(np.float32)
 _NORMAL = np.int8(Method.NORMAL)
 
 
+# Bound on first use: SciPy takes as long to import as all the rest, and large jobs do not need it.
+blas: Any = None
+lapack: Any = None
+
+
+def _import_scipy() -> None:
+    global blas, lapack
+    from scipy.linalg import blas as loaded_blas
+    from scipy.linalg import lapack as loaded_lapack
+
+    lapack, blas = loaded_lapack, loaded_blas
+
+
 class _OneTarget:
     """SciPy's wrappers and Python floats: each NumPy call would add a tenth to the time."""
 
     all = bool
-    norm = staticmethod(blas.dnrm2)
+
+    @staticmethod
+    def norm(values: np.ndarray) -> float:
+        return math.sqrt(blas.ddot(values, values))
 
     @staticmethod
     def inner(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -76,6 +91,8 @@ def solve(a: Any, b: Any, device: str | None) -> Solution | None:
     # A design that was rounded to single precision has a lower rank cutoff.
     limit = thresholds.PROMISED_KAPPA["single"] if a.dtype.char == "f" else math.inf
     limit = min(limit**2 / columns, thresholds.NORMAL_GAIN_LIMIT)
+    if blas is None:
+        _import_scipy()
     if elements <= UNTHREADED_ELEMENTS:
         return _solve(a, b, dtype, limit)
     with CPU.session():

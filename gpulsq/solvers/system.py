@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from gpulsq import thresholds
-from gpulsq.backend.protocol import Array, Backend, Kernels, Tile
+from gpulsq.backend.protocol import Array, Backend, Kernels, Limits, Tile
 from gpulsq.doubled import Doubled
 from gpulsq.operand import Index, cut, length, within
-from gpulsq.problem import Problem, Source, row_weights, without_absent_rows
+from gpulsq.problem import Arrays, Problem, Source, row_weights, without_absent_rows
 from gpulsq.solvers.extended import Sliced, power_of_two
 
 # A tile has at least this many rows where memory allows, so that matmul outweighs adding it up.
@@ -23,6 +23,11 @@ KERNEL_GRAM_WIDTH = 64  # d + k; past it the BLAS forms the Gram matrix as fast 
 def largest_tile(backend: Backend) -> int:
     """The most numbers in a tile. One sized for a cache may stretch far; one for a card, little."""
     return min(16 * backend.tile_elements, max(2 * backend.tile_elements, 1 << 20))
+
+
+def symmetric(upper: Array, xp: Any) -> Array:
+    """The real matrices with these upper triangles."""
+    return xp.triu(upper) + xp.triu(upper, 1).swapaxes(1, 2)
 
 
 class Moments(NamedTuple):
@@ -100,7 +105,7 @@ class System:
         """Tiles that are tall enough to repay handling a d x d result for each."""
         return cut(self.shape[1], max(length(self.row_runs()[-1]), 4 * self.shape[2]))
 
-    def _kernel_runs(self) -> list[slice]:
+    def kernel_runs(self) -> list[slice]:
         """Long tiles, since a kernel blocks for the cache itself; whole vectors of rows each."""
         rows = self.shape[1]
         step = length(self.row_runs(KERNEL_TILE_ROWS)[-1]) + 7 & -8
@@ -123,6 +128,14 @@ class System:
         a = a if self.a_scale is None else a * self.a_scale[:, None, :]
         b = b if self.b_scale is None else b * self.b_scale[:, None, :]
         return Tile(a, b, weights)
+
+    def kernel_tile(self, rows: slice) -> tuple[Tile, Limits]:
+        """The arguments of `Kernels`, which spare the copy that a column of ones would cost."""
+        source, ones = self.source, 0
+        if isinstance(source, Arrays) and source.intercept and self.a_scale is None:
+            source, ones = Arrays(source.a, source.b, source.weights), 1
+        tile = replace(self, source=source).tile(rows, for_kernel=True)
+        return tile, self.problem.limits(tile)._replace(ones=ones)
 
     def weighted(self, rows: slice) -> tuple[Array, Array]:
         """A and b times the roots of the weights, with one member each for every member."""
@@ -157,13 +170,11 @@ class System:
 
         def compiled(rows: slice) -> tuple[Array]:
             assert kernels is not None
-            tile = self.tile(rows, for_kernel=True)
-            return (kernels.sums(tile, self.problem.limits(tile)),)
+            return (kernels.sums(*self.kernel_tile(rows)),)
 
         if kernels := self.gram_kernels():
-            (sums,) = self.total(compiled, self._kernel_runs())
-            upper = sums[:, :columns, :columns]
-            gram = xp.triu(upper) + xp.triu(upper, 1).swapaxes(1, 2)
+            (sums,) = self.total(compiled, self.kernel_runs())
+            gram = symmetric(sums[:, :columns, :columns], xp)
             cross, squares = sums[:, :columns, columns:], sums[:, columns, columns:]
         elif self.source.shares_design and self.a_scale is None and self.shape[0] > columns:
             gram, cross, squares = self.total(self._shared_design_sums)
@@ -252,13 +263,13 @@ class System:
 
         def compiled(rows: slice) -> tuple[Any, ...]:
             assert kernels is not None
-            tile = self.tile(rows, for_kernel=True)
-            return kernels.gradient(tile, x, self.problem.limits(tile))
+            tile, limits = self.kernel_tile(rows)
+            return kernels.gradient(tile, x, limits)
 
         if not extra_bits:
             gradient, rss = self.total(plain)
         elif kernels := self._gradient_kernels():
-            gradient, rss = self.total(compiled, self._kernel_runs())
+            gradient, rss = self.total(compiled, self.kernel_runs())
         else:
             # Slicing makes many temporaries, so these tiles stay small.
             gradient, rss = self.total(self._extended_gradient(x, extra_bits), self.row_runs(32))

@@ -102,7 +102,7 @@ def _sums(system: System, scale: Array | None) -> Sums:
         tile = Tile(*(_in_slabs(part, slabs, xp) for part in (a, b, weights)))
         found = _compiled(system, kernels, tile) if kernels else _sliced(system, tile)
         by_member = (s.apply(lambda p: p.reshape(members, slabs, *p.shape[1:])) for s in found)
-        return *map(products.total, by_member), *counted
+        return *map(Doubled.total, by_member), *counted
 
     runs = [slice(first, min(first + step, rows)) for first in range(0, rows, step)]
     upper, squares, count, log_weights = system.total(work, runs)

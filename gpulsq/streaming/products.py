@@ -65,16 +65,6 @@ def gram(backend: Backend, a: Slices) -> Doubled:
     )
 
 
-def total(terms: Doubled) -> Doubled:
-    """The sum along axis 1, pairwise. It overwrites the terms."""
-    count = terms.high.shape[1]
-    while count > 1:
-        half = count // 2
-        terms[:, :half] = terms[:, :half] + terms[:, count - half : count]
-        count -= half
-    return terms[:, 0]
-
-
 def rounded(value: Doubled) -> Array:
     return value.high + value.low
 

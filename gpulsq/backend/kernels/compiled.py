@@ -120,7 +120,7 @@ def sum_members(
     a: Any, b: Any, weights: Any, chosen: Any, limits: Limits, buffer: Any, sums: Any
 ) -> None:
     """The sums of each LANES members, in `sums[0]`, `sums[1]` and so on."""
-    _, n, d = a.shape
+    n, d = a.shape[1], a.shape[2] + limits.ones
     for at in range(0, len(chosen), LANES):
         own_a, own_b = members(a, chosen, at), members(b, chosen, at)
         own_weights = members(weights, chosen, at)
@@ -140,7 +140,7 @@ def gradient_members(
     sums: Any,
 ) -> None:
     """`add_gradient` for each LANES members, from `x[0]` to `sums[0]` and so on."""
-    _, n, d = a.shape
+    n, d = a.shape[1], a.shape[2] + limits.ones
     k = b.shape[2]
     rows = packs(buffer, 0)
     for at in range(0, len(chosen), LANES):

@@ -34,31 +34,27 @@ def solve(tile: Tile, limits: Limits) -> Solved:
 
 class CpuKernels:
     def sums(self, tile: Tile, limits: Limits) -> Array:
-        pieces, tile = _spread(tile)
+        pieces, tile, limits = _spread(tile, limits)
         found = _sums(tile, limits)
         return found.reshape(-1, pieces, *found.shape[1:]).sum(axis=1)
 
     def doubled_sums(self, tile: Tile, limits: Limits) -> Doubled:
-        found = _sums(tile, limits, 2)
-        return Doubled(found[..., 0], found[..., 1])
+        pieces, tile, limits = _spread(tile, limits)
+        return _gathered(_sums(tile, limits, 2), pieces)
 
     def gradient(self, tile: Tile, x: Doubled, limits: Limits) -> tuple[Doubled, Array]:
         if len(x.high) == 1 and tile.b.shape[2] >= LANES:  # a lane for each target
             by_target = tile._replace(b=tile.b.swapaxes(0, 2))
             gradient, rss = self.gradient(by_target, x.apply(np.transpose), limits)
             return gradient.apply(np.transpose), rss.T
-        pieces, tile = _spread(tile)
+        pieces, tile, limits = _spread(tile, limits)
         inputs = _inputs(tile)
         count, (_, d, k) = len(inputs[0]), x.high.shape
         sums = _scratch(-(-count // LANES), d + 1, k, 2)
         own_x = _to_lanes(x.apply(lambda part: part.repeat(pieces, axis=0)))
         buffers = _scratch(BUFFER_ROWS, d + k + 1), _scratch(BUFFER_ROWS, 1, 2)
         _run(compiled.gradient_members, inputs, (np.arange(count), limits, own_x, *buffers, sums))
-        found = _from_lanes(sums, count)
-        total = Doubled(found[..., 0], found[..., 1])
-        while pieces > 1:
-            pieces //= 2
-            total = total[:pieces] + total[pieces:]
+        total = _gathered(_from_lanes(sums, count), pieces)
         return total[:, :d], total.high[:, d]
 
     def solve_windows(
@@ -85,18 +81,21 @@ class CpuKernels:
 
 def _sums(tile: Tile, limits: Limits, *parts: int) -> Array:
     inputs = _inputs(tile)
-    (count, _, d), k = inputs[0].shape, tile.b.shape[2]
+    count, d, k = len(inputs[0]), tile.a.shape[2] + limits.ones, tile.b.shape[2]
     sums = _scratch(-(-count // LANES), d + 1, d + k, *parts)
     arguments = (np.arange(count), limits, _scratch(BUFFER_ROWS, d + k + 1), sums)
     _run(compiled.sum_members, inputs, arguments)
     return _from_lanes(sums, count)
 
 
-def _spread(tile: Tile) -> tuple[int, Tile]:
-    """Cut a lone member's rows into a piece for each lane, padding them with zeros if need be."""
+def _spread(tile: Tile, limits: Limits) -> tuple[int, Tile, Limits]:
+    """Cut a lone member's rows into a piece for each lane, padded with rows of weight zero."""
     if len(_inputs(tile)[0]) > 1:
-        return 1, tile
-    spare = -tile.a.shape[1] % LANES
+        return 1, tile, limits
+    rows = tile.a.shape[1]
+    spare = -rows % LANES
+    if spare and tile.weights is None:
+        tile, limits = tile._replace(weights=np.ones((1, rows, 1))), limits._replace(weighted=True)
 
     def spread(block: Array) -> Array:
         if spare:
@@ -104,7 +103,13 @@ def _spread(tile: Tile) -> tuple[int, Tile]:
         return block.reshape(LANES, block.shape[1] // LANES, block.shape[2])
 
     weights = None if tile.weights is None else spread(tile.weights)
-    return LANES, Tile(spread(tile.a), spread(tile.b), weights)
+    return LANES, Tile(spread(tile.a), spread(tile.b), weights), limits
+
+
+def _gathered(found: Array, pieces: int) -> Doubled:
+    """Doubled results (m, ..., 2), with those of a lone member's pieces added up."""
+    parts = Doubled(found[..., 0], found[..., 1])
+    return parts if pieces == 1 else parts[None].total()
 
 
 def _inputs(tile: Tile) -> tuple[Array, ...]:

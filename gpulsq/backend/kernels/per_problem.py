@@ -60,8 +60,14 @@ def load_rows(
     """Copy rows, with zeros for those that do not exist. Returns the sum of |b| over them."""
     magnitude = 0.0
     for r in range(count):
-        for j in range(d):
-            rows[r, j] = a[first + r, j]
+        # Two loops, since a GPU keeps `rows` in registers only if their bounds are constants.
+        if limits.ones:
+            rows[r, 0] = 1.0
+            for j in range(1, d):
+                rows[r, j] = a[first + r, j - 1]
+        else:
+            for j in range(d):
+                rows[r, j] = a[first + r, j]
         for t in range(k):
             rows[r, d + t] = b[first + r, t]
         weight = weights[first + r, 0] if limits.weighted else 1.0
