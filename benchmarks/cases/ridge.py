@@ -42,6 +42,7 @@ def many_targets(k, n, d, *, dtype="float64", xp=np):
     # A near tie may go either way in single precision, so only clear winners are checked.
     best, second = np.sort(errors, axis=0)[:2]
     clear, alphas = second > best * (1 + 1e-4), ALPHAS[np.argmin(errors, axis=0)]
+    clear |= ~clear.any() & (second / best == (second / best).max())
     expected = (vh.T @ (coordinates * s[:, None] / (s[:, None] ** 2 + alphas))).T
     return Data(X, y, expected[clear], np.ones(d), lambda x: x[:, picked[clear]].T)
 

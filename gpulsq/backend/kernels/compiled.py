@@ -47,7 +47,7 @@ _SOURCES = hashlib.sha256(
 
 
 def _kernel(function: Callable[..., None]) -> Any:
-    function.__qualname__ += f"_{_SOURCES}"
+    function.__qualname__ += f"_{LANES}_{_SOURCES}"
     kernel = numba.njit(nogil=True, **_OPTIONS)(function)
     with suppress(RuntimeError):  # no folder can be written: compile once in each process
         kernel.enable_caching()
