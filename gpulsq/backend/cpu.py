@@ -18,7 +18,9 @@ THREADED_BLAS_ORDER = 384
 TRIANGLE_LEAF = 24
 SUM_RUN, SMALL_PRODUCT = 256, 2048
 # Jobs on fewer numbers never wait for Numba. The size alone decides, so that the bits never vary.
-KERNEL_WORK = 1 << 19
+KERNEL_WORK: float = 1 << 19
+# Loading Numba takes about as long as array code does on this many numbers.
+ONE_JOB_KERNEL_WORK = 1 << 25
 # With fewer members lanes are idle; past the other two, a BLAS call for each member is as fast.
 FUSED_LEAST_MEMBERS, FUSED_ROWS, FUSED_WIDTH = 4, 8192, 96
 
@@ -134,6 +136,13 @@ class CpuBackend:
         from gpulsq.backend.kernels.cpu import solve
 
         return solve
+
+
+def expect_one_job(elements: float) -> None:
+    """For a process that ends after one job on `elements` numbers: load Numba only if it repays."""
+    global KERNEL_WORK
+    if elements < ONE_JOB_KERNEL_WORK:
+        KERNEL_WORK = float("inf")
 
 
 def _adjoint(a: Array) -> Array:
