@@ -4,6 +4,7 @@ from gpulsq import thresholds
 from gpulsq.backend.protocol import Array
 from gpulsq.operand import Index
 from gpulsq.problem import Problem
+from gpulsq.result import Method
 from gpulsq.solvers import auto
 from gpulsq.solvers.factorization import Part, correction, whitened
 from gpulsq.solvers.system import System
@@ -33,9 +34,11 @@ def _invert_part(part: Part, adjoint: Array) -> None:
     tall, backend = system if transposed is None else transposed.system, system.backend
     left = right = factorization.matrix()
     gain = float(factorization.gain.max())
-    bits = thresholds.EXTRA_BITS[2] * (gain > thresholds.PLAIN_PRODUCT_GAIN_LIMIT)
-    if gain > thresholds.GRAM_ALONE_GAIN_LIMIT:
-        closer = correction(tall, right, bits)
+    # Rounding in A P is harmless for a triangular P, and for any P that is not large.
+    rough = factorization.method == Method.SVD and gain > thresholds.PLAIN_PRODUCT_GAIN_LIMIT
+    bits = thresholds.EXTRA_BITS[2] * rough
+    if gain * thresholds.GRAM_ROUNDING > system.problem.tolerance:
+        closer = correction(tall, right, bits, as_computed=True)
         left = right @ (closer @ closer.conj().swapaxes(1, 2))
     if tall.a_scale is not None:
         left = left * tall.a_scale[:, :, None]

@@ -75,7 +75,7 @@ def factorize(system: System) -> list[Part]:
         return [Part(empty, svd.of_rank_zero(empty, working_type(system.problem.dtype)))]
     parts: list[Part] = []
     needs_columns = problem.inference or (problem.intercept and options.ridge)
-    if rows < columns and (options.method != "svd" or options.ridge) and not needs_columns:
+    if rows < columns and not needs_columns:
         parts, left = wide.factorize(system)
         if not len(left):
             return parts

@@ -7,6 +7,7 @@ ones, the larger being basic, and the dependent are fitted to the basic: A_dep =
 is a full-rank problem, refined like any other, and [I; T'] spans the row space.
 """
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gpulsq import thresholds
@@ -15,8 +16,8 @@ from gpulsq.operand import Index
 from gpulsq.problem import Source
 from gpulsq.solvers.extended import power_of_two
 from gpulsq.solvers.factorization import Factorization
-from gpulsq.solvers.refine import Goal, refine
-from gpulsq.solvers.system import System
+from gpulsq.solvers.refine import Goal, Refined, refine
+from gpulsq.solvers.system import Moments, System
 
 
 class Split(NamedTuple):
@@ -33,7 +34,7 @@ class RowSpace(NamedTuple):
 def take_columns(array: Array, columns: Array, xp: Any) -> Array:
     """(m, ..., d) -> (m, ..., c), each member taking its own columns (m, c)."""
     if len(columns) == 1:
-        return array.take(columns[0], axis=-1)
+        return array[..., columns[0]]
     members = xp.arange(len(columns))[:, None]
     if array.ndim == 2:
         return array[members, columns]
@@ -83,46 +84,64 @@ def _pivots(backend: Backend, vectors: Array, preference: Array, noise: Array) -
     return taken
 
 
-class _DependentAsTargets(Source):
-    """A source whose design is a system's basic columns, and whose targets are the others."""
+class _ColumnsAsTargets(Source):
+    """A source whose targets are some of a system's columns, and whose design is some or all."""
 
-    def __init__(self, system: System, split: Split) -> None:
-        self.system, self.split = system.without_targets(), split
-        members, rows, _, _ = system.shape
-        self.shape = (members, rows, split.basic.shape[1], split.dependent.shape[1])
+    def __init__(self, system: System, design: Array | None, targets: Array) -> None:
+        self.system, self.design, self.targets = system.without_targets(), design, targets
+        members, rows, columns, _ = system.shape
+        self.shape = (
+            members,
+            rows,
+            columns if design is None else design.shape[1],
+            targets.shape[1],
+        )
 
     def read(self, members: Index, rows: slice, targets: Index) -> Tile:
         xp, some = self.system.backend.xp, self.system.select(members)
         a, _, weights = some.tile(rows)
         a = xp.broadcast_to(a, (some.shape[0], *a.shape[1:]))
-        basic, dependent = self.split.basic[members], self.split.dependent[members][:, targets]
-        return Tile(take_columns(a, basic, xp), take_columns(a, dependent, xp), weights)
+        b = take_columns(a, self.targets[members][:, targets], xp)
+        return Tile(
+            a if self.design is None else take_columns(a, self.design[members], xp), b, weights
+        )
 
 
-def basic_system(system: System, split: Split) -> System:
-    xp = system.backend.xp
-    penalty = None if system.penalty is None else take_columns(system.penalty, split.basic, xp)
-    norms = take_columns(system.norms, split.basic, xp)
-    source = _DependentAsTargets(system, split)
-    return System.whole(system.problem, source, norms=norms, penalty=penalty)
+def _fit_dependent(
+    system: System, split: Split, basics: Factorization, moments: Moments | None
+) -> Refined:
+    xp, (_, rows, columns, _) = system.backend.xp, system.shape
+    # The step matters for the misfit, which must be told from the rank cutoff.
+    goal = Goal(thresholds.TOLERANCE["double"] / 10, always_step=True)
+    if rows < columns and system.penalty is None:
+        source = _ColumnsAsTargets(system, split.basic, split.dependent)
+        norms = take_columns(system.norms, split.basic, xp)
+        return refine(System.whole(system.problem, source, norms=norms), basics, goal)
+    # A tall design is read whole, and held to its basic columns, which spares copying them.
+    source = _ColumnsAsTargets(system, None, split.dependent)
+    selection = (xp.arange(columns)[:, None] == split.basic[:, None, :]).astype(float)
+    fields = {"norms": system.norms, "penalty": system.penalty, "moments": moments}
+    fit = refine(
+        System.whole(system.problem, source, **fields), replace(basics, basis=selection), goal
+    )
+    return fit._replace(x=take_rows(fit.x, split.basic, xp))
 
 
 def row_space(
-    system: System, split: Split, basics: System, factorization: Factorization
+    system: System, split: Split, basics: Factorization, moments: Moments | None = None
 ) -> RowSpace:
-    """`basics` comes from `basic_system`, and `factorization` is its own."""
+    """`basics` factors the basic columns. `moments` are the dependent ones', against all."""
     backend, xp = system.backend, system.backend.xp
-    # The step matters for the misfit, which must be told from the rank cutoff.
-    fit = refine(basics, factorization, Goal(thresholds.TOLERANCE["double"] / 10, always_step=True))
-
+    fit = _fit_dependent(system, split, basics, moments)
+    basic_norms = take_columns(system.norms, split.basic, xp)
     own_norms = take_columns(system.norms, split.dependent, xp)[:, None, :]
-    scaled = fit.x * basics.norms[:, :, None] / own_norms
+    scaled = fit.x * basic_norms[:, :, None] / own_norms
     whole = xp.sqrt(1 + backend.squares(scaled))[:, None, :]
     misfit = xp.sqrt(fit.rss)[:, None, :] / own_norms
     left_out = (misfit / whole).max(axis=(1, 2))
 
     # A coefficient within its own standard error is rounding. It matters on the smaller columns.
-    spread = xp.sqrt(backend.squares(factorization.inverse.swapaxes(1, 2))) * basics.norms
+    spread = xp.sqrt(backend.squares(basics.inverse.swapaxes(1, 2))) * basic_norms
     noise = 4 * spread[:, :, None] * (misfit + thresholds.RESIDUAL_ROUNDING * whole)
     noise = xp.maximum(noise, fit.error[:, None, :] / own_norms)
     noise = xp.minimum(noise, thresholds.DEPENDENCE_NOISE_LIMIT * whole)

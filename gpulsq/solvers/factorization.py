@@ -132,10 +132,15 @@ def whitened(system: System, rows: slice, whitener: Array, extra_bits: int) -> A
     return product if weights is None else product * backend.xp.sqrt(weights)
 
 
-def correction(system: System, whitener: Array, extra_bits: int) -> Array:
-    """The C, close to I, that makes the columns of A P C orthonormal."""
+def correction(
+    system: System, whitener: Array, extra_bits: int, as_computed: bool = False
+) -> Array:
+    """The C, close to I, that makes the columns of A P C orthonormal.
+
+    `as_computed` is for A P with the very rounding that `whitened` gives it on `factor_runs`.
+    """
     backend, design = system.backend, system.without_targets()
-    if kernels := design.gram_kernels():
+    if not as_computed and (kernels := design.gram_kernels()):
         gram = _compiled_gram(design, kernels, whitener, extra_bits)
     else:
         (gram,) = design.total(

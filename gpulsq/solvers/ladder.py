@@ -15,10 +15,8 @@ from gpulsq.solvers.system import System
 
 def factorize(system: System) -> list[Part]:
     """Factor every member. Those with non-finite data, if that is allowed, are in no part."""
-    method = system.problem.options.method
     _, rows, columns, _ = system.shape
-    use_gram = method in ("auto", "normal") and (rows >= columns or system.penalty is not None)
-    system, gram = first_pass(system, use_gram)
+    system, gram = first_pass(system, use_gram=rows >= columns or system.penalty is not None)
     return list(climb(system, gram, raises=True))
 
 
@@ -56,10 +54,13 @@ def climb(system: System, raw_gram: Array | None, raises: bool) -> Iterator[Part
     if raw_gram is not None:
         gram = Gram.of(backend, raw_gram, system.norms)
         del raw_gram
-        rungs = [_normal]
-        if options.method == "auto":
-            exact = options.rcond is None and system.penalty is None
-            rungs += [svd.factor_from_gram] * exact + [_cholesky_qr]
+        exact = options.rcond is None and system.penalty is None
+        rungs = {
+            "auto": [_normal, *[svd.factor_from_gram] * exact, _cholesky_qr],
+            "normal": [_normal],
+            "qr": [_cholesky_qr],
+            "svd": [_cholesky_svd],
+        }[options.method]
         for rung in rungs:
             left = xp.ones(system.shape[0], bool)
             for members, factorization in rung(system, gram):
@@ -95,6 +96,12 @@ def _normal(system: System, gram: Gram) -> Iterator[tuple[Array, Factorization]]
 
 def _cholesky_qr(system: System, gram: Gram) -> Iterator[tuple[Array, Factorization]]:
     return _accepted(system, *qr.shifted_cholesky(system, gram))
+
+
+def _cholesky_svd(system: System, gram: Gram) -> Iterator[tuple[Array, Factorization]]:
+    for members, factorization in _cholesky_qr(system, gram):
+        upper = system.backend.invert_upper(factorization.inverse)
+        yield members, svd.of_full_rank(system.select(members), upper)
 
 
 def _accepted(

@@ -63,6 +63,12 @@ def factor(system: System, upper: Array) -> Iterator[Part]:
         yield Part(some, _of_rank(some, rank, upper[members], values[members], vectors))
 
 
+def of_full_rank(system: System, upper: Array) -> Factorization:
+    """For members that are known to have it."""
+    _, values, rows = system.backend.svd(upper / system.norms[:, None, :])
+    return _of_rank(system, system.shape[2], upper, values, rows.conj().swapaxes(1, 2))
+
+
 def _of_rank(
     system: System, rank: int, upper: Array, values: Array, vectors: Array
 ) -> Factorization:
@@ -75,11 +81,9 @@ def _of_rank(
         return _within(system, upper, vectors[:, :, :0])
     noise = thresholds.GRAM_ROUNDING * values[:, 0] + values[:, rank : rank + 1].sum(axis=1)
     split = dependence.split_columns(system, vectors, rank, 4 * noise / values[:, rank - 1])
-    basics = dependence.basic_system(system, split)
     triangle = backend.qr_upper(take_columns(upper, split.basic, xp))
-    basis, null, _ = dependence.row_space(
-        system, split, basics, qr.from_triangle(basics, triangle, basics.norms)
-    )
+    basics = qr.from_triangle(system, triangle, take_columns(system.norms, split.basic, xp))
+    basis, null, _ = dependence.row_space(system, split, basics)
     return replace(
         _within(system, upper, basis), cond=values[:, 0] / values[:, rank - 1], null=null
     )
@@ -120,15 +124,13 @@ def factor_from_gram(system: System, gram: Gram) -> Iterator[tuple[Index, Factor
         kept = values[members, rank - 1]
         noise = (thresholds.GRAM_NOISE + cutoff) * largest / kept
         split = dependence.split_columns(some, vectors[members], rank, noise)
-        basics = dependence.basic_system(some, split)
-        basic_rows = take_rows(own.matrix, split.basic, xp)
-        square = Gram(take_columns(basic_rows, split.basic, xp), own.largest)
-        factorization, usable = normal.cholesky(backend, square, basics.norms)
+        square = take_columns(take_rows(own.matrix, split.basic, xp), split.basic, xp)
+        norms = take_columns(some.norms, split.basic, xp)
+        basics, usable = normal.cholesky(backend, Gram(square, own.largest), norms)
         norms = take_columns(some.norms, split.dependent, xp)
-        cross = take_columns(basic_rows, split.dependent, xp) * basics.norms[:, :, None]
+        cross = take_columns(own.matrix, split.dependent, xp) * some.norms[:, :, None]
         cross = xp.where(usable[:, None, None], cross * norms[:, None, :], xp.nan)
-        basics = replace(basics, moments=Moments(cross, norms**2))
-        basis, null, left_out = dependence.row_space(some, split, basics, factorization)
+        basis, null, left_out = dependence.row_space(some, split, basics, Moments(cross, norms**2))
         factorization, usable = normal.factor_within(some, own, basis)
         confirmed = backend.nonzero(usable & (left_out <= cutoff * xp.sqrt(largest)))
         if len(confirmed):

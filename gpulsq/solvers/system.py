@@ -16,6 +16,7 @@ from gpulsq.solvers.extended import Sliced, power_of_two
 
 # A tile has at least this many rows where memory allows, so that matmul outweighs adding it up.
 LEAST_TILE_ROWS = 512
+NARROW_COLUMNS = 6  # up to here the BLAS multiplies by a vector far below the speed of memory
 KERNEL_TILE_ROWS = 1 << 15
 KERNEL_GRAM_WIDTH = 64  # d + k; past it the BLAS forms the Gram matrix as fast as the kernel
 
@@ -250,8 +251,9 @@ class System:
         return self.backend.kernels(self.problem.work) if suits else None
 
     def bits_given(self, extra_bits: int) -> int:
-        """The precision to run a pass in. A kernel gives all of it, as fast as a masked pass."""
-        wanted = extra_bits or (self.masked and self.gram_kernels())
+        """The precision to run a pass in. A kernel gives all of it, and may be the faster."""
+        slow = self.masked or self.shape[2] <= NARROW_COLUMNS
+        wanted = extra_bits or (slow and self.shape[3] <= 2 and self.gram_kernels())
         return thresholds.EXTRA_BITS[-1] if wanted and self._gradient_kernels() else extra_bits
 
     def gradient(self, x: Doubled, extra_bits: int) -> tuple[Array, Array]:

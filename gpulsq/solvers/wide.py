@@ -47,7 +47,7 @@ def factorize(system: System) -> tuple[list[Part], Array]:
     parts, left = [], xp.ones(count, bool)
     if not transposed.shape[0]:
         return [], backend.nonzero(left)
-    transposed, gram = ladder.first_pass(transposed, problem.options.method != "qr")
+    transposed, gram = ladder.first_pass(transposed, use_gram=True)
     for flipped_system, factorization, _ in ladder.climb(transposed, gram, raises=False):
         members = positions(flipped_system.members, xp)
         noise = factorization.gain * spread[members] * thresholds.UNIT_ROUNDOFF**2

@@ -89,17 +89,21 @@ def _sums(tile: Tile, limits: Limits, *parts: int) -> Array:
 
 
 def _spread(tile: Tile, limits: Limits) -> tuple[int, Tile, Limits]:
-    """Cut a lone member's rows into a piece for each lane, padded with rows of weight zero."""
+    """Deal a lone member's rows out to the lanes, padded with rows of weight zero."""
     if len(_inputs(tile)[0]) > 1:
         return 1, tile, limits
     rows = tile.a.shape[1]
     spare = -rows % LANES
+    # Where rows lie close, as in Fortran order, the lanes share cache lines by taking turns.
+    neighbours = abs(tile.a.strides[1]) <= 32
     if spare and tile.weights is None:
         tile, limits = tile._replace(weights=np.ones((1, rows, 1))), limits._replace(weighted=True)
 
     def spread(block: Array) -> Array:
         if spare:
             block = np.concatenate([block, np.zeros((1, spare, block.shape[2]))], axis=1)
+        if neighbours:
+            return block.reshape(block.shape[1] // LANES, LANES, block.shape[2]).swapaxes(0, 1)
         return block.reshape(LANES, block.shape[1] // LANES, block.shape[2])
 
     weights = None if tile.weights is None else spread(tile.weights)

@@ -57,10 +57,10 @@ DoubledPack = _LaneType("DoubledPack", _PAIR)
 Mask = _LaneType("Mask", ir.VectorType(ir.IntType(1), LANES))
 PackMatrix = _LaneType("PackMatrix", _matrix_layout(_VECTOR), Pack)
 DoubledMatrix = _LaneType("DoubledMatrix", _matrix_layout(_PAIR), DoubledPack)
-# A start for each lane, the two strides, whether all lanes are one member, and what to prefetch.
-_MEMBERS = ir.LiteralStructType([*[_BYTES] * LANES, _INT64, _INT64, ir.IntType(1), _BYTES, _INT64])
+# A start for each lane, the two strides, the bytes from lane to lane, and what to prefetch.
+_MEMBERS = ir.LiteralStructType([*[_BYTES] * LANES, _INT64, _INT64, _INT64, _BYTES, _INT64])
 Members = _LaneType("Members", _MEMBERS, Pack)
-_ROW_STRIDE, _COLUMN_STRIDE, _SHARED, _AHEAD, _AHEAD_PACE = range(LANES, LANES + 5)
+_ROW_STRIDE, _COLUMN_STRIDE, _SPACING, _AHEAD, _AHEAD_PACE = range(LANES, LANES + 5)
 # The hardware follows members longer than this by itself, but not several short ones at once.
 _PREFETCHED_BYTES = 16 << 10
 
@@ -269,12 +269,19 @@ def _get(context: Any, builder: Any, call: Any, values: Any) -> Any:
     if call.args[0] != Members:
         return builder.load(addresses[0], align=8)
     result = cgutils.alloca_once(builder, _VECTOR)
-    with builder.if_else(builder.extract_value(values[0], _SHARED)) as (shared, separate):
+    spacing = builder.extract_value(values[0], _SPACING)
+    with builder.if_else(builder.icmp_signed("==", spacing, _INT64(0))) as (shared, separate):
         with shared:
             builder.store(_vector_of(builder, [builder.load(addresses[0])] * LANES), result)
         with separate:
             _prefetch(builder, values[0], addresses[0])
-            builder.store(_vector_of(builder, [builder.load(at) for at in addresses]), result)
+            with builder.if_else(builder.icmp_signed("==", spacing, _INT64(8))) as (dense, apart):
+                with dense:
+                    whole = builder.bitcast(addresses[0], _VECTOR.as_pointer())
+                    builder.store(builder.load(whole, align=8), result)
+                with apart:
+                    scalars = [builder.load(at) for at in addresses]
+                    builder.store(_vector_of(builder, scalars), result)
     return builder.load(result)
 
 
@@ -320,14 +327,21 @@ def members(typing: Any, array: Any, chosen: Any, first: Any) -> Any:
             at = builder.select(builder.icmp_signed("<", at, last), at, last)
             offset = builder.mul(builder.load(builder.gep(indices.data, [at])), step)
             starts.append(builder.gep(builder.bitcast(view.data, _BYTES), [offset]))
-        shared = builder.icmp_signed("==", step, _INT64(0))
+        # `chosen` ascends, so its ends show whether the lanes are evenly spaced. If not, -1.
+        first, end = (builder.ptrtoint(start, _INT64) for start in (starts[0], starts[-1]))
+        even = builder.icmp_signed(
+            "==", builder.sub(end, first), builder.mul(step, _INT64(LANES - 1))
+        )
+        full = builder.icmp_signed("<=", builder.add(values[2], _INT64(LANES - 1)), last)
+        alike = builder.icmp_signed("==", step, _INT64(0))
+        spacing = builder.select(builder.or_(builder.and_(even, full), alike), step, _INT64(-1))
         ahead = builder.gep(starts[0], [builder.mul(step, _INT64(2 * LANES))])
         interleaved = builder.icmp_signed("<", step, strides[0])
         short = builder.icmp_signed("<=", step, _INT64(_PREFETCHED_BYTES))
         pace = builder.select(
             interleaved, _INT64(1), builder.select(short, _INT64(LANES), _INT64(0))
         )
-        return cgutils.make_anonymous_struct(builder, [*starts, *strides, shared, ahead, pace])
+        return cgutils.make_anonymous_struct(builder, [*starts, *strides, spacing, ahead, pace])
 
     return Members(array, chosen, types.int64), build
 
