@@ -22,9 +22,10 @@ except ModuleNotFoundError as error:
 from gpulsq.backend.devices import as_array, backend_of, deliver
 from gpulsq.backend.protocol import Array
 from gpulsq.errors import InputError, InputTypeError, NonFiniteError
-from gpulsq.regression import ridge_fixed, ridge_search
-from gpulsq.regression.ridge import predict
-from gpulsq.regression.ridge_data import Regression, on_host, penalties
+from gpulsq.regression.ridge import fixed
+from gpulsq.regression.ridge.data import Regression, on_host, penalties
+from gpulsq.regression.ridge.path import predict
+from gpulsq.regression.ridge.search import Search
 
 __all__ = ["LinearRegression", "Ridge", "RidgeCV"]
 
@@ -135,7 +136,7 @@ class LinearRegression(_Linear):
         """X is (n, d), y is (n,) or (n, k), and sample_weight is (n,)."""
         problem = self._problem(X, y, sample_weight)
         with problem.backend.session(problem.order):
-            coef, intercept, _, values = ridge_fixed.least_squares(problem)
+            coef, intercept, _, values = fixed.least_squares(problem)
             assert values is not None
             self._keep(problem, coef, intercept, problem.vectors)
             singular = problem.backend.xp.zeros(min(problem.inputs["A"].shape), self.coef_.dtype)
@@ -182,11 +183,11 @@ class Ridge(_Linear):
             raise InputError(f"alpha has {len(alphas)} penalties, but y has {targets} targets.")
         with problem.backend.session(problem.order):
             if shared:
-                line = ridge_fixed.ridge(problem)
+                line = fixed.ridge(problem)
             elif alphas.any():
-                line = ridge_fixed.from_spectrum(problem, alphas)
+                line = fixed.from_spectrum(problem, alphas)
             else:
-                line = ridge_fixed.least_squares(problem)
+                line = fixed.least_squares(problem)
             self._keep(problem, line.coef, line.intercept, targets == 1)
         self.solver_ = line.method.name.lower().replace("normal", "cholesky")
         self.n_iter_ = np.ones(targets, int)
@@ -230,7 +231,7 @@ class RidgeCV(_Linear):
         own = bool(self.alpha_per_target) and targets > 1
         score = None if self.scoring is None else _Score(self, own)
         with backend.session(problem.order):
-            search = ridge_search.Search(problem, tried, score)
+            search = Search(problem, tried, score)
             if self.cv is None:
                 scores, results = search.leave_one_out(self.store_cv_results)
                 if self.store_cv_results:

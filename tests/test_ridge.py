@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 from gpulsq.errors import InputError, InputTypeError, NonFiniteError, ShapeError
-from gpulsq.regression import ridge_scores, ridge_spectrum
-from gpulsq.regression.ridge import ridge_cv
+from gpulsq.regression.ridge import ridge_cv, scores, spectrum
 
 ALPHAS = [0.0, 1e-10, 1e-3, 1.0, 1e4]
 exactly = np.vectorize(mpmath.mpf, otypes=[object])
@@ -206,10 +205,10 @@ def test_extreme_units(shape, power):
 def test_mixed_gains_and_small_blocks_change_nothing(device, monkeypatch, shape, cv):
     X, y, _ = random_data(*shape, 70)
     alphas = np.geomspace(1e-3, 1e6, 25)
-    monkeypatch.setattr(ridge_spectrum, "block_elements", lambda backend: 1 << 14)
+    monkeypatch.setattr(spectrum, "block_elements", lambda backend: 1 << 14)
     found = ridge_cv(device.put(X), device.put(y), alphas, cv=cv)
     monkeypatch.undo()
-    monkeypatch.setattr(ridge_scores, "LEAST_MIXED_TARGETS", 1000)
+    monkeypatch.setattr(scores, "LEAST_MIXED_TARGETS", 1000)
     expected = ridge_cv(X, y, alphas, cv=cv, device="cpu")
     np.testing.assert_allclose(device.get(found.errors), expected.errors, rtol=1e-10)
     np.testing.assert_allclose(device.get(found.coef), expected.coef, atol=1e-10)
@@ -219,7 +218,7 @@ def test_an_ill_conditioned_design_that_is_too_tall_to_store(monkeypatch):
     X, y, w = random_data(40_000, 6, 2)
     spoil("polynomial", X, y)
     expected = ridge_cv(X, y, ALPHAS, weights=w)
-    monkeypatch.setattr(ridge_spectrum, "KEPT_BLOCKS", 0)
+    monkeypatch.setattr(spectrum, "KEPT_BLOCKS", 0)
     found = ridge_cv(X, y, ALPHAS, weights=w)
     np.testing.assert_allclose(found.errors, expected.errors, rtol=1e-9)
     np.testing.assert_allclose(found.coef, expected.coef, rtol=1e-9)
@@ -230,7 +229,7 @@ def test_an_ill_conditioned_design_that_is_too_tall_to_store(monkeypatch):
 def test_waits_do_not_grow_with_the_targets(standin, monkeypatch, shape, cv):
     import cupy
 
-    monkeypatch.setattr(ridge_spectrum, "block_elements", lambda backend: 1 << 10)
+    monkeypatch.setattr(spectrum, "block_elements", lambda backend: 1 << 10)
     counts = []
     for targets in (40, 800):
         X, y = map(cupy.asarray, random_data(*shape, targets)[:2])

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from gpulsq.backend.protocol import Array
 from gpulsq.errors import InputError
 from gpulsq.operand import cut, length, positions
-from gpulsq.regression.ridge_data import Regression, row_numbers, row_weights
-from gpulsq.regression.ridge_spectrum import Spectrum, block_elements, decompose
+from gpulsq.regression.ridge.data import Regression, row_numbers, weights_of
+from gpulsq.regression.ridge.spectrum import Spectrum, block_elements, decompose
 from gpulsq.solvers.system import System
 
 # One minus a leverage has an error of about 1e-15. Below this the row is left out by refitting.
@@ -39,7 +39,7 @@ class Block(NamedTuple):
 
 
 def total_weight(system: System) -> Array:
-    weights = row_weights(system)
+    weights = weights_of(system)
     return system.shape[1] if weights is None else weights.sum()
 
 

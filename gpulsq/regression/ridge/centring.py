@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gpulsq.backend.protocol import Array, Backend
-from gpulsq.regression.ridge_data import row_weights
+from gpulsq.regression.ridge.data import weights_of
 from gpulsq.solvers.system import System
 
 
@@ -20,7 +20,7 @@ class Centring(NamedTuple):
 
     @classmethod
     def of(cls, system: System) -> "Centring":
-        xp, rows, weights = system.backend.xp, system.shape[1], row_weights(system)
+        xp, rows, weights = system.backend.xp, system.shape[1], weights_of(system)
         weights = xp.ones(rows) if weights is None else weights
         anchor, norm, others = int(weights.argmax()), xp.sqrt(weights.sum()), xp.arange(rows - 1)
         return cls(xp.sqrt(weights) / norm, norm, anchor, others + (others >= anchor))

@@ -7,10 +7,10 @@ import numpy as np
 
 from gpulsq.backend.protocol import Array
 from gpulsq.operand import cut, positions
-from gpulsq.regression import ridge_scores
-from gpulsq.regression.ridge_data import Regression, read_targets, row_numbers, splits
-from gpulsq.regression.ridge_fixed import coefficients
-from gpulsq.regression.ridge_spectrum import decompose
+from gpulsq.regression.ridge.data import Regression, read_targets, row_numbers, splits
+from gpulsq.regression.ridge.fixed import coefficients
+from gpulsq.regression.ridge.scores import held_out, leave_one_out
+from gpulsq.regression.ridge.spectrum import decompose
 from gpulsq.solvers.system import System
 
 # From y and predictions, both (n, k), and any weights, on the host: one score, or k of them.
@@ -32,7 +32,7 @@ class Search:
         """Also, if `store`, each row's squared errors, or its predictions if there is a `score`."""
         problem, system = self.problem, self.spectrum.system
         results = self._room() if store or self.score else None
-        sums = ridge_scores.leave_one_out(self.spectrum, self.alphas, results)
+        sums = leave_one_out(self.spectrum, self.alphas, results)
         problem.require_finite(sums)
         if self.score:
             scores = self._scored(system, results)
@@ -51,7 +51,7 @@ class Search:
         residuals, total, count = self._room() if self.score else None, 0.0, 0
         for train, test in splits(problem, cv):
             scored, fitted = problem.system(test), decompose(problem.system(train))
-            sums = ridge_scores.held_out(fitted, scored, self.alphas, residuals)
+            sums = held_out(fitted, scored, self.alphas, residuals)
             problem.require_finite(sums)
             if self.score:
                 scores = self._scored(scored, residuals)

@@ -60,7 +60,7 @@ class Regression(Problem):
 
     def present(self, rows: Array | None = None) -> Array | None:
         """Those of `rows` whose weight is not zero. None stands for every row."""
-        weights = row_weights(self.system(None))
+        weights = weights_of(self.system(None))
         if weights is None:
             return rows
         if rows is not None:
@@ -112,7 +112,7 @@ def read_targets(system: System, rows: slice) -> tuple[Array, Array | None]:
     return source.b.read(slice(0, 1), at, system.targets), weights
 
 
-def row_weights(system: System) -> Array | None:
+def weights_of(system: System) -> Array | None:
     weights = read_targets(system.without_targets(), slice(0, system.shape[1]))[1]
     return None if weights is None else weights[0, :, 0]
 

@@ -7,10 +7,10 @@ from gpulsq.backend.cpu import THREADED_BLAS_ORDER
 from gpulsq.backend.devices import backend_of, deliver
 from gpulsq.backend.protocol import Array
 from gpulsq.errors import ShapeError
-from gpulsq.regression.ridge_data import Regression, penalties, real_array, splits
-from gpulsq.regression.ridge_fixed import coefficients
-from gpulsq.regression.ridge_scores import held_out, leave_one_out, total_weight
-from gpulsq.regression.ridge_spectrum import decompose
+from gpulsq.regression.ridge.data import Regression, penalties, real_array, splits
+from gpulsq.regression.ridge.fixed import coefficients
+from gpulsq.regression.ridge.scores import held_out, leave_one_out, total_weight
+from gpulsq.regression.ridge.spectrum import decompose
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,9 +10,9 @@ from gpulsq import thresholds
 from gpulsq.backend.protocol import Array, Backend, Tile
 from gpulsq.operand import Index, cut
 from gpulsq.problem import Source
-from gpulsq.regression.ridge_centring import Centring
-from gpulsq.regression.ridge_data import read_targets, row_weights, unscaled
-from gpulsq.regression.ridge_svd import complement, graded_svd
+from gpulsq.regression.ridge.centring import Centring
+from gpulsq.regression.ridge.data import read_targets, unscaled, weights_of
+from gpulsq.regression.ridge.svd import complement, graded_svd
 from gpulsq.result import Method
 from gpulsq.solvers import auto, ladder, normal
 from gpulsq.solvers.factorization import accurate, largest_eigenvalue
@@ -146,7 +146,7 @@ def _tall(system: System) -> Spectrum:
     """From the small triangular factor, so that X is never copied."""
     backend, xp, first = system.backend, system.backend.xp, int(system.problem.intercept)
     ((design, factorization, _),) = auto.factorize(system.without_targets())
-    weights, columns = row_weights(system), system.shape[2]
+    weights, columns = weights_of(system), system.shape[2]
     anchor = 0 if weights is None else int(weights.argmax())
     if not factorization.rank:
         nothing = xp.zeros((columns, 0))

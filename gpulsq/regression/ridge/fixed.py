@@ -9,10 +9,10 @@ import numpy as np
 from gpulsq.backend.protocol import Array
 from gpulsq.batch import stacks
 from gpulsq.problem import Options, Problem
-from gpulsq.regression.ridge_centring import Centring
-from gpulsq.regression.ridge_data import Regression
-from gpulsq.regression.ridge_spectrum import Spectrum, decompose, for_coefficients
-from gpulsq.regression.ridge_svd import graded_svd
+from gpulsq.regression.ridge.centring import Centring
+from gpulsq.regression.ridge.data import Regression
+from gpulsq.regression.ridge.spectrum import Spectrum, decompose, for_coefficients
+from gpulsq.regression.ridge.svd import graded_svd
 from gpulsq.result import Method
 from gpulsq.solvers import auto, ladder
 from gpulsq.solvers.answer import Answer
