@@ -15,6 +15,8 @@ PROMISED_KAPPA = {"double": 1e10, "single": 1e5}
 PRECISE_TOLERANCE = 1e-22
 # Where x is refined, entries down to this share of |D x| meet the tolerance each on its own.
 SMALLEST_ENTRY_SHARE = 1e-6
+# On an A of up to this many numbers that is cheap, so there a small entry alone calls for it.
+EACH_ENTRY_ELEMENTS = 2048
 # Rounding x to single precision uses some of the tolerance.
 SINGLE_MARGIN = 0.5
 # rss is taken from the sums when that is this many times the tolerance or better.

@@ -130,9 +130,10 @@ class _Judge:
         goal = self.goal.tolerance * xp.maximum(size, thresholds.UNIT_ROUNDOFF * self.b_norm)
         if bits is None:
             error = thresholds.step_error(gain, stride, residual)
-            right = ~(error > goal)  # true of NaN
+            each = system.shape[1] * system.shape[2] <= thresholds.EACH_ENTRY_ELEMENTS
+            strict = self._for_each_entry(goal, x, size)
+            right, goal = ~(error > (strict if each else goal)), strict  # true of NaN
             residual = xp.sqrt(xp.maximum(rss, 0.0) + rss_error)
-            goal = goal if right.all() else self._for_each_entry(goal, x, size)
         else:
             goal = self._for_each_entry(goal, x, size)
             error = thresholds.step_error(gain, fitted, 0.0)

@@ -14,6 +14,7 @@ from gpulsq import thresholds
 from gpulsq.backend.cpu import CPU, SUM_RUN
 from gpulsq.backend.devices import wants_default_device
 from gpulsq.result import Method, Solution
+from gpulsq.solvers.refine import FEW_TARGETS
 
 # Up to this many numbers a BLAS starts no threads, so there is no need to take a turn.
 UNTHREADED_ELEMENTS = 1 << 13
@@ -49,6 +50,10 @@ class _OneTarget:
         return math.sqrt(blas.ddot(values, values))
 
     @staticmethod
+    def smallest(values: np.ndarray, size: float) -> float:
+        return max(min(map(abs, values.tolist())), thresholds.SMALLEST_ENTRY_SHARE * size)
+
+    @staticmethod
     def inner(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return blas.dgemv(1.0, a.T, b)
 
@@ -63,6 +68,13 @@ class _SeveralTargets:
     @staticmethod
     def norm(values: np.ndarray) -> np.ndarray:
         return np.sqrt(np.einsum("ij,ij->j", values, values))
+
+    @staticmethod
+    def smallest(values: np.ndarray, size: np.ndarray) -> np.ndarray:
+        # Among many targets some entry is always small, and the general route would not care.
+        if len(size) > FEW_TARGETS:
+            return size
+        return np.maximum(np.abs(values).min(axis=0), thresholds.SMALLEST_ENTRY_SHARE * size)
 
     @staticmethod
     def inner(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -118,7 +130,10 @@ def _solve(a: np.ndarray, b: np.ndarray, dtype: np.dtype, gain_limit: float) -> 
         return None
 
     norms = np.sqrt(squares) if b.ndim == 1 else np.sqrt(squares)[:, None]
-    size = calls.norm(norms * x)
+    scaled = norms * x
+    least_size = size = calls.norm(scaled)
+    if a.size <= thresholds.EACH_ENTRY_ELEMENTS:
+        least_size = calls.smallest(scaled, size)
     tolerance = thresholds.tolerance(dtype is _SINGLE)
     if wide:
         # The promise is in the columns' units, in which the error may be larger by this much.
@@ -127,7 +142,7 @@ def _solve(a: np.ndarray, b: np.ndarray, dtype: np.dtype, gain_limit: float) -> 
         if not calls.all(thresholds.step_error(gain, spread, 0.0) <= tolerance):
             return None
         residual = b_norm * 0.0
-    elif calls.all(thresholds.step_error(gain, size, b_norm) <= tolerance * size):
+    elif calls.all(thresholds.step_error(gain, size, b_norm) <= tolerance * least_size):
         residual = calls.norm(calls.residual(a, x, b))
     else:
         if a.size * (b.size // len(b)) > LONG_DOUBLE_ELEMENTS or not calls.all(size > 0):
@@ -139,8 +154,7 @@ def _solve(a: np.ndarray, b: np.ndarray, dtype: np.dtype, gain_limit: float) -> 
         residual = calls.norm(residuals.astype(_DOUBLE) - a.dot(step))
         error = thresholds.step_error(gain, calls.norm(norms * step), 0.0)
         error += thresholds.pass_noise(gain, size, b_norm, residual) * _LONG_DOUBLE_ROUNDING
-        smallest = np.maximum(np.abs(norms * x).min(axis=0), thresholds.SMALLEST_ENTRY_SHARE * size)
-        if not calls.all(error <= tolerance * smallest):
+        if not calls.all(error <= tolerance * calls.smallest(norms * x, size)):
             return None
 
     rss, ok = residual * residual, np.True_ if b.ndim == 1 else np.ones(b.shape[1], bool)
