@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import signal
 import subprocess
 import sys
 
@@ -13,7 +14,8 @@ import pytest
 import statsmodels.api as sm
 from matplotlib import pyplot
 
-from gpulsq.cli import dataset, fit, main, memory, plot, report
+from gpulsq.backend import cpu
+from gpulsq.cli import dataset, engine, fit, main, memory, plot, report
 from gpulsq.cli.messages import Exit
 
 
@@ -26,6 +28,7 @@ def data(tmp_path, monkeypatch):
     frame["g"] = random.choice(["007", "7", "NA", "=1+1"], 300)
     frame["firm"] = random.integers(25, size=300)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(cpu, "KERNEL_WORK", cpu.KERNEL_WORK)  # the command changes it
     monkeypatch.setattr(dataset, "BLOCK_NUMBERS", 1)
     monkeypatch.setattr(dataset, "LEAST_BLOCK_ROWS", 128)
     frame.to_csv("data.csv", index=False)
@@ -209,6 +212,68 @@ def test_mistakes(capsys, options, code, says):
     out, err = capsys.readouterr()
     assert says in err
     assert not out
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_during_a_query_leaves_no_traceback_and_no_file(monkeypatch, capsys, number):
+    def interrupted(_, path):
+        path.write_text("half")
+        try:
+            signal.raise_signal(number)
+        except BaseException as error:  # as DuckDB does
+            raise RuntimeError("Query interrupted") from error
+
+    monkeypatch.setattr(report, "write_table", interrupted)
+    before = signal.signal(number, signal.default_int_handler)  # a background run ignores SIGINT
+    try:
+        with pytest.raises(SystemExit) as stopped:
+            main([*FIT, "-o", "out.csv"])
+    finally:
+        signal.signal(number, before)
+    assert stopped.value.code == 128 + number
+    assert capsys.readouterr() == ("", "")
+    assert os.listdir() == ["data.csv"]
+
+
+def test_stdout_may_be_closed(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", None)
+    assert main([*FIT, "-o", "out.csv"]) == 0
+
+
+@pytest.mark.parametrize(("numbers", "labels"), [(2, 3), (3, 1), (7, 2), (300, 0)])
+def test_rows_that_a_batch_cuts_are_joined_again(numbers, labels):
+    rows = 300_000 // numbers
+    found = list(
+        engine.stream(
+            engine.connect(),
+            [f"(range * {numbers} + {at})::DOUBLE" for at in range(numbers)],
+            [f"'é{at} ' || range" for at in range(labels)],
+            f"range({rows})",
+            {},
+            skip=5,
+        )
+    )
+    assert len(found) > 1
+    cells = np.concatenate([part.numbers.ravel() for part in found])
+    np.testing.assert_array_equal(cells, np.arange(5 * numbers, rows * numbers))
+    for at in range(labels):
+        texts = [text for part in found for text in part.labels[at]]
+        assert texts == [f"é{at} {row}" for row in range(5, rows)]
+
+
+def test_a_job_of_a_few_million_numbers_does_not_wait_for_numba(request):
+    duckdb.connect().execute("COPY (SELECT sin(range) a, range y FROM range(1000000)) TO 'm.csv'")
+    np.save("m.npy", np.random.default_rng(0).normal(size=(500_000, 2)))
+    for command in ("fit m.csv -t y", "solve m.npy m.npy -o x.npy"):
+        script = (
+            "import sys; sys.modules['numba'] = None; from gpulsq.cli import main; sys.exit(main())"
+        )
+        done = subprocess.run(
+            [sys.executable, "-c", script, *command.split(), "--device", "cpu"],
+            env=os.environ | {"PYTHONPATH": str(request.config.rootpath)},
+            capture_output=True,
+        )
+        assert done.returncode == 0, done.stderr
 
 
 def test_the_plain_install_is_enough(request):

@@ -9,6 +9,7 @@ import duckdb
 import numpy as np
 import pytest
 
+from gpulsq.backend import cpu
 from gpulsq.cli import engine, main
 from gpulsq.cli.messages import Exit
 
@@ -21,8 +22,11 @@ GERMAN = CLEAN.replace(",", ";").replace(".", ",")
 def run(tmp_path, monkeypatch, capsys):
     """Fits y on some files. Gives the statistics, or the exit code and the message."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(cpu, "KERNEL_WORK", cpu.KERNEL_WORK)  # the command changes it
 
-    def run(content, *options, name="data.csv"):
+    def run(content, *options, name=None):
+        zipped = isinstance(content, bytes) and content.startswith(b"\x1f\x8b")
+        name = name or "data.csv" + ".gz" * zipped
         if content is not None:
             Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
         code = main(["fit", name, "-t", "y", "--json", *options])
@@ -88,6 +92,10 @@ REFUSED = {
     "header in the middle": ("above its header", "9,9,9\n" + CLEAN),
     "text": ("data row 6: column 'b' has 'oops'", CLEAN + "1,oops,1\n"),
     "text is no gap": ("column 'b' has 'oops'", CLEAN + "1,oops,1\n", "--missing", "drop"),
+    "underscore": ("column 'a' has '2024_01'", CLEAN + "2024_01,1,1\n"),
+    "FALSE among numbers": ("column 'a' has 'FALSE'", CLEAN + "FALSE,1,1\n"),
+    "pandas' index": ("--exclude 'Unnamed: 0'", "Unnamed: 0,b,y\n" + ROWS),
+    "skip past the end": ("is empty below", CLEAN, "--skip", "9" * 18),
     "comment": ("column 'a' has '#1'", CLEAN + "#1,1,1\n"),
     "infinite": ("column 'y' has '1e999'", CLEAN + "1,1,1e999\n"),
     "marker": ("column 'a' has the missing value 'NA'", CLEAN + "NA,NA,NA\n"),
@@ -99,6 +107,7 @@ REFUSED = {
     "thousands": ("--thousands", CLEAN + '1,"1,234",1\n'),
     "not thousands": ("'1,5'", CLEAN + '1,"1,5",1\n', "--thousands", ","),
     "point or thousands": ("--decimal", "a;y\n1;1.234\n2;987\n3;12.500\n"),
+    "point in an unused column": ("'1.234'", "a;y;v\n1;1.234;1.5\n2;987;1.5\n", "-x", "v"),
     "short row": ("this row has 2", CLEAN + "1,1\n" + ROWS, "--missing", "drop"),
     "short in an unused column": ("this row has 3", "a,b,y,n\n1,2,3,x\n1,2,3", "-x", "n"),
     "long row": ("this row has 4", CLEAN + "1,1,1,1\n"),
@@ -148,18 +157,54 @@ def test_what_is_left_out_is_told(run):
     assert "'b' is missing in 1 of 6 rows" in run.err
 
 
-def test_a_row_of_totals_is_pointed_out(run):
-    run(CLEAN)
+CAPTIONED = "n,a,b,y\n" + "".join(f"Total Recall,{row}\n" for row in ROWS.split())
+
+
+@pytest.mark.parametrize(
+    ("says", "text"),
+    [
+        ("last row of data.csv is the sum", CLEAN + "15,1242.8,16.75\n"),
+        ("last row of data.csv is the sum", CLEAN + "3,248.55,16.75\n"),
+        ("first row of data.csv is the sum", "a,b,y\n15,1242.8,16.75\n" + ROWS),
+        ("data row 6 is a total", CAPTIONED + "North Total,9,9,9\nx,1,2,3\n"),
+        ("data row 6 is a total", CAPTIONED + "SUBTOTAL:,9,9,9\n"),
+    ],
+)
+def test_totals_are_refused_unless_they_are_data(run, says, text):
+    options = ["-f", "a,b"]
+    code, message = run(text, *options)
+    assert code == Exit.DATA
+    assert says in message
+    assert "--keep-totals" in message
+    assert run(text, *options, "--keep-totals")["nobs"] == text.count("\n") - 1
+
+
+def test_what_is_no_total(run):
+    assert run(CAPTIONED, "-x", "n") == run(CLEAN)
     assert not run.err
-    run(CLEAN + "15,1242.8,16.75\n")
-    assert "is the sum of the others" in run.err
+    weighted = "n,a,b,y,w\n" + "".join(f"x,{row},1\n" for row in ROWS.split())
+    assert run(weighted + "Total,15,1242.8,16.75,0\n", "-x", "n", "-w", "w")["nobs"] == 5
+
+
+def test_true_and_false(run):
+    text = "a,y\n{0},1\n{1},3\n{0},2\nNA,7\n{1},5\n"
+    expected = run(text.format(0, 1), "--missing", "drop")
+    assert run(text.format("False", "TRUE"), "--missing", "drop") == expected
+
+
+@pytest.mark.parametrize("name", ["data.gzip", "data.csv"])
+def test_a_misnamed_file_is_told_what_name_it_needs(run, name):
+    assert "must end in" in run(gzip.compress(CLEAN.encode()), name=name)[1]
 
 
 def test_labels_spelt_in_two_ways(run):
     rows = "".join(f"{row},{{0}}\n" for row in ROWS.split())
-    found = run("a,b,y,g\n" + "".join(map(rows.format, ["é", "e\u0301 ", "É"])), "-g", "g")
+    text = "a,b,y,g\n" + "".join(map(rows.format, ["é", "e\u0301 ", "É"]))
+    found = run(text, "-g", "g", "--exact-labels")
     assert {label: fit["nobs"] for label, fit in found["groups"].items()} == {"É": 5, "é": 10}
-    assert "both 'É' and 'é'" in run.err
+    assert "both 'É' and 'é'" in run(text, "-g", "g")[1]
+    text = "a,b,y,g\n" + "".join(map(rows.format, ["7", "8", "7.0"]))
+    assert "both '7' and '7.0'" in run(text, "--cluster", "g")[1]
 
 
 def test_names(run):
@@ -191,7 +236,7 @@ def test_globs(run):
     expected = run(CLEAN + "6,7,8\n" + "9,1,2\n")
     Path("part1").write_text(CLEAN)
     Path("part2").write_text("Title\ny;b;a\n8;7;6\n")
-    parquet("part3", "SELECT 1 AS b, 9 AS a, 2 AS y")
+    parquet("part3.parquet", "SELECT 1 AS b, 9 AS a, 2 AS y")
     assert run(None, name="part*") == expected
     Path("part4").write_text("a,b,y,extra\n")
     assert "only one has 'extra'" in run(None, name="part*")[1]
@@ -221,6 +266,9 @@ def test_parquet(run):
     assert "column 'day' has '2024-01-31'" in run(None, name="d.parquet")[1]
     assert "data row 4: column 'a' is empty" in run(None, "-f", "a", name="d.parquet")[1]
     assert run(None, "-f", "a", "--missing", "drop", name="d.parquet")["nobs"] == 4
+    parquet("i.parquet", "SELECT *, a * a AS __index_level_0__ FROM 'data.csv'")
+    assert "--exclude '__index_level_0__'" in run(None, name="i.parquet")[1]
+    assert run(None, "-x", "__index_level_0__", name="i.parquet") == expected
     assert run(Path("d.parquet").read_bytes()[:-20], name="d.parquet")[0] == Exit.DATA
 
 

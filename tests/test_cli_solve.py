@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import gpulsq
+from gpulsq.backend import cpu
 from gpulsq.cli import info, main, memory
 from gpulsq.cli.messages import Exit
 
@@ -16,6 +17,7 @@ SOLVE = ["solve", "A.npy", "B.npy", "-o", "X.npy"]
 @pytest.fixture(autouse=True)
 def _files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(cpu, "KERNEL_WORK", cpu.KERNEL_WORK)  # the command changes it
     save((30, 3), (30,))
 
 

@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with _stopping_cleanly(), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: note(f"warning: {message}")
             importlib.import_module(f"gpulsq.cli.{options.command}").run(options)
-            sys.stdout.flush()
+            print(end="", flush=True)
     except CommandError as error:
         return _fail(error.code, str(error))
     except DeviceError as error:
@@ -40,8 +40,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
         return _fail(Exit.FILE, f"{place}{error.strerror or error}")
-    except KeyboardInterrupt:
-        return Exit.INTERRUPTED
     return Exit.OK
 
 
@@ -52,13 +50,20 @@ def _fail(code: Exit, message: str) -> Exit:
 
 @contextmanager
 def _stopping_cleanly() -> Iterator[None]:
-    """Unwind on SIGTERM, so that no partial file stays. A container's first process ignores it."""
+    """Unwind on Ctrl-C and SIGTERM, so that no partial file stays, and exit as a shell expects."""
+    received: list[int] = []
 
-    def stop(*_: object) -> NoReturn:
-        sys.exit(Exit.TERMINATED)
+    def stop(number: int, _: object) -> NoReturn:
+        received.append(number)
+        raise KeyboardInterrupt
 
-    before = signal.signal(signal.SIGTERM, stop)
+    # A job in the background has been told to ignore Ctrl-C.
+    heard = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) != signal.SIG_IGN]
+    before = {number: signal.signal(number, stop) for number in heard}
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        if received:  # whatever was raised: DuckDB turns an interrupt into errors of its own
+            sys.exit(128 + received[0])

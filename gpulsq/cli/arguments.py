@@ -10,6 +10,7 @@ from gpulsq.problem import METHODS, MISSING
 
 COVARIANCES = ("classical", "HC0", "HC1", "HC2", "HC3", "HAC")
 ENCODINGS = ("utf-8", "utf-16", "latin-1")  # those that DuckDB reads without an extension
+MOST_DIGITS = 18  # of a 64-bit integer
 CHARACTER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 
 EXIT_CODES = (
@@ -51,6 +52,8 @@ def _fit(command: argparse.ArgumentParser) -> None:
     add("--lags", type=_count, metavar="N", help="for --cov HAC")
     add("--ridge", type=_amount, default=0.0, metavar="X", help="penalty on all but the intercept")
     add("--missing", choices=("raise", "drop"), default="raise", help="default: raise")
+    add("--keep-totals", action="store_true", help="rows that look like totals are data")
+    add("--exact-labels", action="store_true", help="labels such as North and north differ")
     add("--device", help="cpu, cuda or cuda:N")
 
     add = command.add_argument_group("text files").add_argument
@@ -100,7 +103,7 @@ def _character(text: str) -> str:
 
 
 def _count(text: str) -> int:
-    if not text.isdecimal():
+    if not text.isdecimal() or len(text) > MOST_DIGITS:
         raise argparse.ArgumentTypeError(f"give a whole number, zero or more, not {text!r}")
     return int(text)
 

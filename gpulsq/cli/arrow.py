@@ -19,7 +19,6 @@ from ctypes import (
     py_object,
     pythonapi,
 )
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -73,12 +72,13 @@ class Batch:
         present = np.unpackbits(bits, bitorder="little")[start : start + self.rows]
         return np.where(present, values, np.nan)
 
-    def texts(self, position: int) -> list[str]:
-        """A VARCHAR column that has no NULL."""
+    def texts(self, position: int, first: int, step: int) -> list[str]:
+        """Every `step`th cell of a VARCHAR column. None of them may be NULL."""
         column, start = self._column(position)
-        ends = _view(column.buffers[1], np.int32, start + self.rows + 1)[start:].tolist()
-        data = _view(column.buffers[2], np.uint8, ends[-1]).tobytes()
-        return [data[first:last].decode() for first, last in pairwise(ends)]
+        ends = _view(column.buffers[1], np.int32, start + self.rows + 1)[start:]
+        data = _view(column.buffers[2], np.uint8, int(ends[-1])).tobytes()
+        spans = zip(ends[first:-1:step].tolist(), ends[first + 1 :: step].tolist(), strict=True)
+        return [data[begin:end].decode() for begin, end in spans]
 
     def _column(self, position: int) -> tuple[_Array, int]:
         column = self._array.children[position].contents

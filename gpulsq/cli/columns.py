@@ -1,6 +1,7 @@
 """Which column of a file plays which part in the fit."""
 
 import difflib
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +9,9 @@ from dataclasses import dataclass, replace
 from gpulsq.cli.header import tidy
 from gpulsq.cli.messages import CommandError, Exit, listed, quoted
 from gpulsq.cli.tables import Table
+
+# What pandas calls its row numbers in Parquet, and after a round trip through CSV.
+ROW_NUMBERS = re.compile(r"__index_level_\d+__|Unnamed: 0")
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,14 @@ def resolve(asked: Roles, tables: Sequence[Table], intercept: bool) -> Roles:
             raise _unknown(first, name)
     if asked.features is None:
         taken = {"", *roles.numbers, *roles.labels, *roles.excluded}
-        roles = replace(roles, features=[name for name in first.names if name not in taken])
+        features = [name for name in first.names if name not in taken]
+        roles = replace(roles, features=features)
+        if index := next(filter(ROW_NUMBERS.fullmatch, features), None):
+            raise CommandError(
+                Exit.DATA,
+                f"{first.path} has a column {quoted(index)}, where pandas keeps its row labels. "
+                f"Pass --exclude {quoted(index)}, or choose columns with --features.",
+            )
         for table in tables:
             if differing := sorted((set(table.names) ^ set(first.names)) - taken):
                 raise CommandError(
@@ -86,8 +97,8 @@ def resolve(asked: Roles, tables: Sequence[Table], intercept: bool) -> Roles:
 def _adopt_case(table: Table, wanted: Sequence[str]) -> None:
     """Give a column the user's spelling, if it is the only one that differs just in letter case."""
     named, folded = set(wanted), [name.casefold() for name in table.names]
-    for name in wanted:
-        if name not in table.names and folded.count(name.casefold()) == 1:
+    for name in sorted(named - set(table.names)):
+        if folded.count(name.casefold()) == 1:
             at = folded.index(name.casefold())
             if table.names[at] not in named:
                 table.names[at] = name

@@ -4,129 +4,137 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from itertools import compress
 
 import numpy as np
 
 from gpulsq.cli.columns import Roles
+from gpulsq.cli.engine import Rows
 from gpulsq.cli.messages import CommandError, Exit, listed, quoted
-from gpulsq.cli.suspicions import Spellings, Totals
+from gpulsq.cli.suspicions import TOTAL_LABEL, Spellings, Totals
 from gpulsq.cli.tables import Table, TextTable
 
-# Blocks have one size whatever the reader delivers, so equal rows give equal bits in any format.
+# Blocks have one size whatever the reader delivers, so a file always gives the same bits.
 BLOCK_NUMBERS = 1 << 19
 LEAST_BLOCK_ROWS = 2048  # for a wide file, where each block costs a d x d factorization
+MALFORMED, TOTAL = 1, 2  # a row's flags
+CAPTION_COLUMNS = 2  # "Total" is written at the left
+KEEP_TOTALS = "Remove it, or pass --keep-totals if it is data."
 
 
-class Block(NamedTuple):
-    numbers: np.ndarray  # (rows, len(roles.numbers)), NaN where missing
-    labels: list[np.ndarray]  # (rows,) for each of roles.labels
-
-
+@dataclass
 class Dataset:
-    """Every value is judged here, where its file, row and column are still known.
+    """Every value is judged here, where its file, row and column are still known."""
 
-    Attributes:
-        rows: how many rows the files hold, once they have been read.
-        gaps: by column, how many values were missing in rows that count.
-        warnings: what looked wrong, but could be fitted.
-    """
+    tables: Sequence[Table]
+    roles: Roles
+    missing: str
+    all_features: bool
+    keep_totals: bool
+    exact_labels: bool
+    # Once the files have been read: their rows, and by column the gaps in rows that count.
+    rows: int = 0
+    gaps: Counter[str] = field(default_factory=Counter)
 
-    def __init__(
-        self, tables: Sequence[Table], roles: Roles, missing: str, all_features: bool
-    ) -> None:
-        self.tables, self.roles, self.missing = tables, roles, missing
-        # A column with no name cannot be a feature, so it must be empty or be left out on purpose.
-        self.all_features = all_features
-        self.watch_unnamed = all_features and "" not in roles.excluded
-        self.rows = 0
-        self.gaps: Counter[str] = Counter()
-        self.warnings: list[str] = []
-        # The rank rule allows for the rounding of features that are stored in single precision.
-        self.single = bool(roles.features) and all(
-            table.is_single(table.names.index(name))
-            for table in tables
-            for name in roles.features or []
+    def is_single(self) -> bool:
+        """The rank rule allows for the rounding of features stored in single precision."""
+        features = self.roles.features or []
+        return bool(features) and all(
+            table.is_single(table.names.index(name)) for table in self.tables for name in features
         )
 
-    def blocks(self, advance: Callable[[int], object]) -> Iterator[Block]:
+    def blocks(self, advance: Callable[[int], object]) -> Iterator[Rows]:
         """One pass over the files. `advance` is told how many rows have just been read."""
-        self.rows, self.gaps, self.warnings = 0, Counter(), []
+        self.rows, self.gaps = 0, Counter()
         spellings = [Spellings(name) for name in self.roles.labels]
         width = len(self.roles.numbers)
         size = max(BLOCK_NUMBERS // (width + 8 * len(self.roles.labels)), LEAST_BLOCK_ROWS)
-        numbers, filled = np.empty((size, width), order="F"), 0
-        labels: list[list[str]] = [[] for _ in self.roles.labels]
+        block, filled = Rows(np.empty((size, width)), [[] for _ in spellings]), 0
         for table in self.tables:
-            for columns, texts in self._checked(table, advance):
-                for spelling, text in zip(spellings, texts, strict=True):
-                    spelling.add(text)
-                start, count = 0, len(columns[0])
-                while start < count:
-                    stop = min(count, start + size - filled)
-                    for at, column in enumerate(columns):
-                        numbers[filled : filled + stop - start, at] = column[start:stop]
-                    for gathered, text in zip(labels, texts, strict=True):
-                        gathered += text[start:stop]
+            for numbers, labels in self._checked(table, advance):
+                for spelling, texts in zip(spellings, labels, strict=True):
+                    spelling.add(texts)
+                start = 0
+                while start < len(numbers):
+                    stop = min(len(numbers), start + size - filled)
+                    block.numbers[filled : filled + stop - start] = numbers[start:stop]
+                    for gathered, texts in zip(block.labels, labels, strict=True):
+                        gathered += texts[start:stop]
                     filled, start = filled + stop - start, stop
                     if filled == size:
-                        yield Block(numbers, list(map(_label_array, labels)))
-                        numbers, filled = np.empty_like(numbers), 0
-                        labels = [[] for _ in labels]
+                        yield block
+                        block, filled = Rows(np.empty((size, width)), [[] for _ in labels]), 0
         if not self.rows:
             raise CommandError(Exit.DATA, f"{self.tables[0].path} has no rows of data.")
-        self.warnings += filter(None, (spelling.warning() for spelling in spellings))
+        for spelling in [] if self.exact_labels else spellings:
+            spelling.check()
         if filled:
-            yield Block(numbers[:filled], list(map(_label_array, labels)))
+            yield Rows(block.numbers[:filled], block.labels)
 
-    def _checked(
-        self, table: Table, advance: Callable[[int], object]
-    ) -> Iterator[tuple[list[np.ndarray], list[list[str]]]]:
+    def _checked(self, table: Table, advance: Callable[[int], object]) -> Iterator[Rows]:
         roles, place = self.roles, {name: at for at, name in enumerate(table.names)}
-        unnamed = [at for at, name in enumerate(table.names) if self.watch_unnamed and not name]
-        filled = " OR ".join(f"{table.notation.label(f'c{at}')} <> ''" for at in unnamed)
-        selected = [
-            *(table.number(place[name]) for name in roles.numbers),
-            *(table.notation.label(f"c{place[name]}") for name in roles.labels),
-        ]
-        width, first = len(roles.numbers), 0
-        totals = Totals(width)
-        with closing(table.batches(selected, filled or "false")) as batches:
-            for batch in batches:
-                columns = [batch.numbers(at) for at in range(width)]
-                texts = [batch.texts(width + at) for at in range(len(roles.labels))]
-                faulty = batch.numbers(len(selected))
-                if faulty.any():
-                    row = first + int(faulty.argmax())
-                    batches.close()
-                    raise _bad_row(table, row, unnamed)
-                if fault := self._first_fault(columns, texts, totals.add(columns)):
-                    row, name, value = fault
+        # A column with no name cannot be a feature, so it must be empty or be left out on purpose.
+        watch = self.all_features and "" not in roles.excluded
+        unnamed = [at for at, name in enumerate(table.names) if watch and not name]
+        batches = table.batches(
+            [table.number(place[name]) for name in roles.numbers],
+            [table.notation.label(f"c{place[name]}") for name in roles.labels],
+            self._flag(table, unnamed),
+        )
+        first, totals = 0, Totals()
+        with closing(batches):
+            for flagged, labels in batches:
+                numbers, flags = flagged[:, :-1], flagged[:, -1]
+                counts = numbers[:, -1] != 0 if roles.weights else np.ones(len(numbers), bool)
+                odd = (flags == MALFORMED) | ((flags == TOTAL) & counts)
+                if odd.any():
+                    row = int(odd.argmax())
                     batches.close()  # which frees the connection to look the row up
+                    raise _bad_row(table, first + row, flags[row], unnamed)
+                if fault := self._first_fault(numbers, labels, counts):
+                    row, name, value = fault
+                    batches.close()
                     raise self._bad_value(table, first + row, name, value)
-                first += batch.rows
-                self.rows += batch.rows
-                advance(batch.rows)
-                yield _with_labels(columns, texts)
-        if totals.ends_in_total():
-            self.warnings.append(
-                f"the last row of {table.path} is the sum of the others. If it is a total, remove "
-                "it: it has been read as data"
+                first += len(numbers)
+                self.rows += len(numbers)
+                advance(len(numbers))
+                if any("" in texts for texts in labels):  # they have been counted as gaps
+                    kept = np.logical_and.reduce(list(map(_present, labels)))
+                    numbers, counts = numbers[kept], counts[kept]
+                    labels = [list(compress(texts, kept)) for texts in labels]
+                totals.add(numbers if counts.all() else numbers[counts])
+                yield Rows(numbers, labels)
+        if not self.keep_totals and (end := totals.find()):
+            raise CommandError(
+                Exit.DATA, f"The {end} row of {table.path} is the sum of the others. {KEEP_TOTALS}"
             )
 
+    def _flag(self, table: Table, unnamed: list[int]) -> str:
+        cases = [f"WHEN {table.notation.label(f'c{at}')} <> '' THEN {MALFORMED}" for at in unnamed]
+        if isinstance(table, TextTable) and not self.keep_totals:
+            fitted = {*self.roles.numbers, *self.roles.group}  # a group of totals spoils no other
+            spare = [at for at, name in enumerate(table.names) if name not in fitted]
+            cases += [
+                f"WHEN regexp_full_match(c{at}, '{TOTAL_LABEL}') THEN {TOTAL}"
+                for at in spare[:CAPTION_COLUMNS]
+            ]
+        return f"CASE {' '.join(cases)} ELSE 0 END" if cases else "0"
+
     def _first_fault(
-        self, columns: list[np.ndarray], texts: list[list[str]], suspect: np.ndarray
+        self, numbers: np.ndarray, labels: list[list[str]], counts: np.ndarray
     ) -> tuple[int, str, float] | None:
         """The row, column and value of the first cell that cannot be used. Counts the gaps."""
-        roles, faults = self.roles, []
-        counts = columns[-1] != 0 if roles.weights else np.True_
-        if roles.weights and (negative := columns[-1] < 0).any():
+        roles, faults, suspects = self.roles, [], []
+        if roles.weights and (negative := numbers[:, -1] < 0).any():
             row = int(negative.argmax())
-            faults.append((row, roles.weights[0], float(columns[-1][row])))
-        suspects = [(roles.numbers[at], columns[at]) for at in suspect.nonzero()[0]]
-        for name, text in zip(roles.labels, texts, strict=True):
-            if "" in text:
-                suspects.append((name, np.where(_present(text), 0.0, np.nan)))
+            faults.append((row, roles.weights[0], float(numbers[row, -1])))
+        if not (finite := np.isfinite(numbers)).all():
+            names = roles.numbers
+            suspects = [(names[at], numbers[:, at]) for at in np.flatnonzero(~finite.all(axis=0))]
+        for name, texts in zip(roles.labels, labels, strict=True):
+            if "" in texts:
+                suspects.append((name, np.where(_present(texts), 0.0, np.nan)))
         for name, column in suspects:
             gaps = np.isnan(column) & counts
             self.gaps[name] += int(gaps.sum())
@@ -155,9 +163,12 @@ class Dataset:
         )
 
 
-def _bad_row(table: Table, row: int, unnamed: list[int]) -> CommandError:
+def _bad_row(table: Table, row: int, flag: float, unnamed: list[int]) -> CommandError:
     cells = table.cells(row)
     place = f"{table.path}, data row {row + 1:,}"
+    written = [cell for cell in cells if cell is not None]
+    if flag == TOTAL:
+        return CommandError(Exit.DATA, f"{place} is a total: {listed(written, 4)}. {KEEP_TOTALS}")
     for at in unnamed:
         if (cell := cells[at] or "").strip():
             return CommandError(
@@ -165,7 +176,6 @@ def _bad_row(table: Table, row: int, unnamed: list[int]) -> CommandError:
                 f"{place}: column {at + 1} has no name, but holds {quoted(cell)}. Name it, or "
                 "leave it out with --exclude '' or --features.",
             )
-    written = [cell for cell in cells if cell is not None]
     long = isinstance(table, TextTable) and len(written) > len(table.names) and table.comma_advice
     return CommandError(
         Exit.DATA,
@@ -176,17 +186,3 @@ def _bad_row(table: Table, row: int, unnamed: list[int]) -> CommandError:
 
 def _present(text: list[str]) -> np.ndarray:
     return np.fromiter(map(bool, text), bool, len(text))
-
-
-def _with_labels(
-    columns: list[np.ndarray], texts: list[list[str]]
-) -> tuple[list[np.ndarray], list[list[str]]]:
-    """Without the rows that lack a label. They have weight zero or have been counted as gaps."""
-    if not any("" in text for text in texts):
-        return columns, texts
-    kept = np.logical_and.reduce([_present(text) for text in texts]).nonzero()[0]
-    return [column[kept] for column in columns], [[text[at] for at in kept] for text in texts]
-
-
-def _label_array(labels: list[str]) -> np.ndarray:
-    return np.array(labels, dtype=object)

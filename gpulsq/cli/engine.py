@@ -2,11 +2,12 @@
 
 import glob
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import duckdb
+import numpy as np
 
 from gpulsq.backend.cores import usable_cores
 from gpulsq.cli import arrow
@@ -17,8 +18,11 @@ Failure = (duckdb.Error, arrow.StreamError)
 
 # Each thread holds a row group or a block of text, so memory grows with them.
 MOST_THREADS, THREADS_BYTES = 8, 160_000_000
-DEFAULT_BATCH_ROWS = 1 << 17  # DuckDB's own
-BATCH_NUMBERS, LEAST_BATCH_ROWS = 1 << 18, 2048
+
+
+class Rows(NamedTuple):
+    numbers: np.ndarray  # (rows, columns), NaN where missing
+    labels: list[list[str]]  # (rows,) for each column of labels
 
 
 def connect() -> Connection:
@@ -53,15 +57,34 @@ def rows(
 
 
 def stream(
-    connection: Connection, query: str, values: Mapping[str, Any], width: int
-) -> Iterator[arrow.Batch]:
-    """A query's rows, in the file's order."""
-    relation: Any = connection.sql(query, params=_used(query, values))
-    most = max(LEAST_BATCH_ROWS, BATCH_NUMBERS // width)
-    # The public call has no batch size, and a default batch of a wide file takes gigabytes.
-    if most < DEFAULT_BATCH_ROWS and hasattr(type(relation), "_submit"):
-        return arrow.batches(relation._submit("stream", most).arrow_capsule())
-    return arrow.batches(relation.__arrow_c_stream__())
+    connection: Connection,
+    numbers: Sequence[str],
+    labels: Sequence[str],
+    source: str,
+    values: Mapping[str, Any],
+    skip: int,
+) -> Iterator[Rows]:
+    """DOUBLE and VARCHAR expressions for the rows of `source`, in the file's order.
+
+    DuckDB's batches have a fixed length, so those of a wide table would take gigabytes. They are
+    given a cell a line instead, and the rows are put together again here.
+    """
+    width = max(len(numbers), len(labels))
+    cells = ", ".join(f"unnest([{', '.join(kind)}])" for kind in (numbers, labels) if kind)
+    query = f"SELECT {cells} FROM {source}" + (f" OFFSET {skip * width}" if skip else "")
+    relation = connection.sql(query, params=_used(query, values))
+    held = Rows(np.empty(0), [[] for _ in labels])  # of a row that a batch has cut
+    for batch in arrow.batches(relation.__arrow_c_stream__()):
+        flat = np.concatenate([held.numbers, batch.numbers(0)])
+        texts = [
+            start + batch.texts(1, (at - len(held.numbers)) % width, width)
+            for at, start in enumerate(held.labels)
+        ]
+        count = len(flat) // width
+        held = Rows(flat[count * width :], [text[count:] for text in texts])
+        if count:
+            whole = flat[: count * width].reshape(count, width)
+            yield Rows(whole[:, : len(numbers)], [text[:count] for text in texts])
 
 
 def exact_path(connection: Connection, path: Path) -> str:

@@ -3,7 +3,6 @@
 import argparse
 import importlib.util
 import itertools
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,10 +10,11 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
+from gpulsq.backend.cpu import expect_one_job
 from gpulsq.backend.devices import choose_backend
 from gpulsq.cli import engine, memory, paths, report
 from gpulsq.cli.columns import Roles, resolve, split_names
-from gpulsq.cli.dataset import Block, Dataset
+from gpulsq.cli.dataset import Dataset
 from gpulsq.cli.header import Dialect, tidy
 from gpulsq.cli.messages import CommandError, Exit, note, quoted
 from gpulsq.cli.notation import Notation
@@ -25,6 +25,8 @@ from gpulsq.streaming.chunks import Chunk, fit_chunks
 
 PROGRESS_DELAY = 0.5  # seconds; a small file shows no bar
 MOST_SUMMARIES = 20
+# Without groups, array code is all BLAS calls: a kernel saves about this share of what it would.
+UNGROUPED_SAVING = 1 / 8
 
 
 def run(options: argparse.Namespace) -> None:
@@ -45,8 +47,6 @@ def run(options: argparse.Namespace) -> None:
             note(
                 f"column {quoted(name)} is missing in {count:,} of {dataset.rows:,} rows: left out"
             )
-    for warning in dataset.warnings:
-        note(f"warning: {warning}")
     text = report.as_json(fit) if options.json else str(fit.summary(max_fits=MOST_SUMMARIES))
     with ExitStack() as outputs:  # neither file appears unless both could be made
         if options.output:
@@ -99,11 +99,20 @@ def _open(options: argparse.Namespace, inputs: list[Path]) -> Dataset:
             )
         if table.title_rows and options.skip is None:
             note(f"{table.path}: skipped {table.title_rows} line(s) above the header")
-    return Dataset(tables, roles, options.missing, all_features=options.features is None)
+    numbers = len(roles.numbers) * sum(table.likely_rows for table in tables)
+    expect_one_job(numbers if roles.group else numbers * UNGROUPED_SAVING)
+    return Dataset(
+        tables,
+        roles,
+        options.missing,
+        all_features=options.features is None,
+        keep_totals=options.keep_totals,
+        exact_labels=options.exact_labels,
+    )
 
 
 def _fit(options: argparse.Namespace, dataset: Dataset, sample: Sample | None) -> Fit:
-    passes = itertools.count(1)
+    passes, single = itertools.count(1), dataset.is_single()
 
     def read() -> Iterator[Chunk]:
         number = next(passes)
@@ -114,10 +123,10 @@ def _fit(options: argparse.Namespace, dataset: Dataset, sample: Sample | None) -
             unit_scale=True,
             delay=PROGRESS_DELAY,
             leave=False,
-            disable=not sys.stderr.isatty(),
+            disable=None,  # unless stderr is a terminal
         ) as bar:
             for block in dataset.blocks(bar.update):
-                chunk = _chunk(block, dataset.roles, dataset.single)
+                chunk = _chunk(block, dataset.roles, single)
                 if sample is not None and number == 1:
                     sample.add(chunk)
                 yield chunk
@@ -142,12 +151,13 @@ def _nothing_left(dataset: Dataset) -> CommandError:
     return CommandError(Exit.DATA, f"There are no rows to fit: {why}.")
 
 
-def _chunk(block: Block, roles: Roles, single: bool) -> Chunk:
+def _chunk(block: engine.Rows, roles: Roles, single: bool) -> Chunk:
     d, k = len(roles.features or []), len(roles.targets)
+    labels = [np.array(texts, dtype=object) for texts in block.labels]
     return Chunk(
         block.numbers[:, :d].astype(np.float32 if single else np.float64, copy=False),
         block.numbers[:, d : d + k],
         block.numbers[:, d + k] if roles.weights else None,
-        block.labels[0] if roles.group else None,
-        tuple(block.labels[len(roles.group) :]),
+        labels[0] if roles.group else None,
+        tuple(labels[len(roles.group) :]),
     )

@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from gpulsq.cli.messages import CommandError, Exit, listed
@@ -65,8 +66,8 @@ def _first_lines(path: Path, zipped: bool, dialect: Dialect) -> list[str]:
     encoding = "utf-8-sig" if dialect.encoding == "utf-8" else dialect.encoding
     try:
         with (gzip.open if zipped else open)(path, "rt", encoding=encoding, newline="") as text:
-            lines = [text.readline() for _ in range((dialect.skip or 0) + LEAST_SAMPLE_LINES)]
-            return [line for line in lines if line] + text.readlines(SAMPLE_CHARACTERS)
+            lines = list(islice(iter(text.readline, ""), (dialect.skip or 0) + LEAST_SAMPLE_LINES))
+            return lines + text.readlines(SAMPLE_CHARACTERS)
     except UnicodeError:
         raise wrong_encoding(path, dialect) from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
@@ -76,8 +77,8 @@ def _first_lines(path: Path, zipped: bool, dialect: Dialect) -> list[str]:
 def wrong_encoding(path: Path, dialect: Dialect) -> CommandError:
     return CommandError(
         Exit.DATA,
-        f"{path} is neither Parquet nor {dialect.encoding} text. Save it as CSV in UTF-8, or name "
-        "its encoding with --encoding.",
+        f"{path} is not {dialect.encoding} text. Save it as CSV in UTF-8, or name its encoding "
+        "with --encoding. The name of a Parquet file must end in .parquet, and of gzip in .gz.",
     )
 
 

@@ -13,9 +13,7 @@ class Exit(IntEnum):
     FILE = 4
     UNAVAILABLE = 5
     MEMORY = 6
-    INTERRUPTED = 130
     BROKEN_PIPE = 141
-    TERMINATED = 143
 
 
 class CommandError(Exception):

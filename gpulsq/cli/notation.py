@@ -1,7 +1,7 @@
 """How numbers and missing values are written in text: the SQL that reads them, and why it fails."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,16 +24,21 @@ def _grouped(thousands: str, decimal: str) -> str:
     return rf"[-+{MINUS}]?[1-9]\d{{0,2}}({mark}\d\d)*({mark}\d\d\d)+([{decimal}]\d*)?"
 
 
-def ambiguous_points(rows: Iterable[list[str]], width: int) -> dict[int, str]:
-    """A cell such as 1.234 for each column that has one, unless a cell such as 1.5 settles it."""
-    grouped, doubts = re.compile(_grouped(".", ",")), {}
-    for row in rows:
-        for position, cell in enumerate(map(str.strip, row[:width])):
-            if "." in cell and looks_numeric(cell):
-                if not grouped.fullmatch(cell):
-                    return {}
-                doubts[position] = cell
-    return doubts
+def ambiguous_points(cells: Sequence[str]) -> str | None:
+    """A cell such as 1.234, or "" if none has a point. None if a cell such as 1.5 settles it."""
+    doubt = ""
+    for cell in map(str.strip, cells):
+        if "." in cell and looks_numeric(cell):
+            if not re.fullmatch(_grouped(".", ","), cell):
+                return None
+            doubt = cell
+    return doubt
+
+
+def is_boolean(cells: Sequence[str]) -> bool:
+    """Among numbers, a FALSE is a formula gone wrong, not a zero."""
+    words = (cell.strip().lower() for cell in cells)
+    return any(word in ("true", "false") for word in words) and not any(map(looks_numeric, cells))
 
 
 @dataclass(frozen=True)
@@ -72,10 +77,18 @@ class Notation:
         if self.markers:
             missing += f" OR list_contains($markers, {trimmed})"
         tidied = f"replace({bare}, $minus, '-')"
+        # DuckDB would read 2024_01 as 202401.
+        plain = f"CASE WHEN NOT contains({column}, '_') THEN {self._cast(column)} END"
         # Each argument is evaluated only for the cells that those before it could not read.
         return self.from_number(
-            f"coalesce({self._cast(column)}, CASE WHEN {missing} THEN 'nan'::DOUBLE END, "
-            f"{self._cast(tidied)}, 'inf'::DOUBLE)"
+            f"coalesce({plain}, CASE WHEN {missing} THEN 'nan'::DOUBLE "
+            f"WHEN NOT contains({column}, '_') THEN {self._cast(tidied)} END, 'inf'::DOUBLE)"
+        )
+
+    def from_boolean(self, column: str) -> str:
+        return (
+            f"CASE lower(trim({column})) WHEN 'true' THEN 1 WHEN 'false' THEN 0 "
+            f"ELSE {self.from_text(column)} END"
         )
 
     def from_number(self, number: str) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from gpulsq.api import solve
+from gpulsq.backend.cpu import expect_one_job
 from gpulsq.cli import memory, paths
 from gpulsq.cli.messages import CommandError, Exit, note
 from gpulsq.errors import GpulsqError
@@ -20,6 +21,7 @@ def run(options: argparse.Namespace) -> None:
     paths.check_output(options.output, inputs, [".npy"])
     a, b, *weights = map(_load, inputs)
     _require_memory(a, b)
+    expect_one_job(a.size + b.size)
     try:
         solution = solve(
             a,

@@ -1,43 +1,52 @@
-"""Warnings about data that can be fitted as they are, but are probably not what was meant."""
+"""Data that could be fitted as they are, but are probably not what was meant."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
 
-from gpulsq.cli.messages import quoted
+from gpulsq.cli.messages import CommandError, Exit, quoted
 
+# As spreadsheets label them: Total, Subtotal, Grand Total, North Total.
+TOTAL_LABEL = r"(?i)\s*((.+ )?(sub-?)?totals?|sum):?\s*"
 TOTAL_TOLERANCE = 1e-3  # a sheet's total is the sum of its cells before they were rounded
-LEAST_ROWS_ABOVE_TOTAL = 4  # among fewer, a sum comes up by chance
+LEAST_ROWS_BESIDE_TOTAL = 4  # among fewer, a sum comes up by chance
 MOST_LABELS = 100_000  # more are identifiers, which nobody typed
 
 
 class Totals:
-    """Whether a file's last row is the sum of the others, whatever it is labelled."""
+    """Whether a file's first or last row is the sum of the others, whatever it is labelled."""
 
-    def __init__(self, width: int) -> None:
-        self.sums, self.last, self.rows = np.zeros(width), np.zeros(width), 0
+    def __init__(self) -> None:
+        self.rows = 0
+        self.sums = np.zeros(1)
+        self.ends: dict[str, np.ndarray] = {}
 
-    def add(self, columns: Sequence[np.ndarray]) -> np.ndarray:
-        """Also says which columns may hold a value that is not finite, which the sums reveal."""
+    def add(self, numbers: np.ndarray) -> None:
+        if not len(numbers):
+            return
         with np.errstate(all="ignore"):
-            sums = np.array([column.sum() for column in columns])
-            suspect = ~np.isfinite(sums)
-            for at in suspect.nonzero()[0]:
-                sums[at] = np.nansum(columns[at])
-            self.sums += sums
-        self.last = np.array([column[-1] for column in columns])
-        self.rows += len(columns[0])
-        return suspect
+            sums = numbers.sum(axis=0)
+            self.sums = self.sums + (np.nansum(numbers, axis=0) if np.isnan(sums).any() else sums)
+        self.ends.setdefault("first", numbers[0])
+        self.ends["last"] = numbers[-1]
+        self.rows += len(numbers)
 
-    def ends_in_total(self) -> bool:
-        with np.errstate(all="ignore"):
-            summed = np.abs(self.sums - 2 * self.last) < TOTAL_TOLERANCE * np.abs(self.last)
-        return self.rows > LEAST_ROWS_ABOVE_TOTAL and 2 * int(summed.sum()) > len(summed)
+    def find(self) -> str | None:
+        """Which end it is. Columns such as prices are often averaged in a row of totals."""
+        for end, row in self.ends.items() if self.rows > LEAST_ROWS_BESIDE_TOTAL else ():
+            with np.errstate(all="ignore"):
+                others, close = self.sums - row, TOTAL_TOLERANCE * np.abs(row)
+                summed = np.abs(others - row) < close
+                averaged = np.abs(others / (self.rows - 1) - row) < close
+            if 2 * (summed | averaged).sum() > len(row) and 4 * summed.sum() >= len(row):
+                return end
+        return None
 
 
 class Spellings:
-    """Labels that differ only in letter case, width or a full stop, such as North and north."""
+    """Labels that differ only in letter case, width or ending: North and north., 7 and 7.0."""
 
     def __init__(self, column: str) -> None:
         self.column = column
@@ -47,13 +56,13 @@ class Spellings:
         if len(self.seen) < MOST_LABELS:
             self.seen.update(labels)
 
-    def warning(self) -> str | None:
+    def check(self) -> None:
         firsts: dict[str, str] = {}
         for label in sorted(self.seen):
-            plain = unicodedata.normalize("NFKC", label).casefold().rstrip(".").strip()
+            plain = re.sub(r"\.0*$", "", unicodedata.normalize("NFKC", label).casefold()).strip()
             if (first := firsts.setdefault(plain, label)) != label:
-                return (
-                    f"column {quoted(self.column)} has both {quoted(first)} and {quoted(label)}, "
-                    "which count as different labels"
+                raise CommandError(
+                    Exit.DATA,
+                    f"Column {quoted(self.column)} has both {quoted(first)} and {quoted(label)}. "
+                    "Spell them alike, or pass --exact-labels if they are different labels.",
                 )
-        return None

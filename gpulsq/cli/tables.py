@@ -3,17 +3,20 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from gpulsq.cli import arrow, engine
+from gpulsq.cli import engine
 from gpulsq.cli.header import Dialect, find_layout, tidy, wrong_encoding
 from gpulsq.cli.messages import CommandError, Exit, quoted
-from gpulsq.cli.notation import Notation, ambiguous_points
+from gpulsq.cli.notation import Notation, ambiguous_points, is_boolean
 
 _NUMERIC_TYPE = re.compile(
     r"BOOLEAN|FLOAT|DOUBLE|DECIMAL\(.*\d\)|U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?"
 )
+PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
+GZIP_RATIO = 3  # about what it does to numbers as text
 
 
 class Table(ABC):
@@ -21,6 +24,7 @@ class Table(ABC):
     source: str  # what follows FROM
     malformed = "false"  # SQL that is true for a row with the wrong number of cells
     row_count: int | None = None
+    likely_rows: float
     title_rows = 0
     piece_bytes = 0  # of a row group
 
@@ -40,18 +44,20 @@ class Table(ABC):
         """A cell of these columns whose point may be a thousands separator."""
         return None
 
-    def batches(self, selected: Sequence[str], fault: str) -> Generator[arrow.Batch, None, None]:
-        """The selected columns, and a last one that is 1 for a malformed row or if `fault`."""
+    def batches(
+        self, numbers: Sequence[str], labels: Sequence[str], flag: str
+    ) -> Generator[engine.Rows, None, None]:
+        """One more number follows these: 1 for a malformed row, and otherwise `flag`."""
         engine.share_threads(self.connection, self.piece_bytes)
         done = 0
         while True:
-            flag = f"CASE WHEN {self.malformed} OR {fault} THEN 1 ELSE 0 END::DOUBLE"
-            query = f"SELECT {', '.join(selected)}, {flag} FROM {self.source}"
-            query += f" OFFSET {done}" if done else ""
+            flagged = [*numbers, f"CASE WHEN {self.malformed} THEN 1 ELSE {flag} END::DOUBLE"]
             try:
-                for batch in engine.stream(self.connection, query, self.values, len(selected)):
-                    done += batch.rows
-                    yield batch
+                for rows in engine.stream(
+                    self.connection, flagged, labels, self.source, self.values, done
+                ):
+                    done += len(rows.numbers)
+                    yield rows
                 break
             except engine.Failure as error:
                 if not self._recovers_from(str(error)):
@@ -108,6 +114,7 @@ class ParquetTable(Table):
         self.types = [row[1] for row in self._rows(f"DESCRIBE FROM {self.source}")]
         query = "SELECT num_rows, num_row_groups FROM parquet_file_metadata($path)"
         self.row_count, row_groups = self._rows(query)[0]
+        self.likely_rows = self.row_count or 0
         self.piece_bytes = path.stat().st_size // max(1, row_groups)
 
     def number(self, position: int) -> str:
@@ -133,16 +140,19 @@ class TextTable(Table):
         notation: Notation,
         dialect: Dialect,
         targets: Sequence[str],
-        zipped: bool,
     ) -> None:
         super().__init__(connection, path, notation)
+        zipped = path.suffix.lower() == ".gz"
         layout = find_layout(path, zipped, dialect, targets)
         self.names, self.dialect, self.separator = layout.names, dialect, layout.separator
         self.title_rows = sum(bool("".join(row).strip()) for row in layout.above)
+        columns = list(zip_longest(*layout.sample, fillvalue=""))[: len(self.names)]
         # Where decimals have commas, cells do not.
-        self._doubts = (
-            {} if layout.separator == "," else ambiguous_points(layout.sample, len(self.names))
-        )
+        self._points = [] if layout.separator == "," else list(map(ambiguous_points, columns))
+        self._booleans = {at for at, cells in enumerate(columns) if is_boolean(cells)}
+        sampled = sum(len(row) + sum(map(len, row)) for row in layout.sample)
+        size = path.stat().st_size * (GZIP_RATIO if zipped else 1)
+        self.likely_rows = size * len(layout.sample) / max(1, sampled)
         self.values |= {
             "separator": layout.separator,
             "encoding": dialect.encoding,
@@ -154,14 +164,19 @@ class TextTable(Table):
         self._first_row = layout.sample[0] if layout.sample else []
 
     def number(self, position: int) -> str:
-        return self.notation.from_text(f"c{position}")
+        read = self.notation.from_boolean if position in self._booleans else self.notation.from_text
+        return read(f"c{position}")
 
     def doubtful(self, names: Sequence[str]) -> str | None:
-        return next((cell for at, cell in self._doubts.items() if self.names[at] in names), None)
+        used = set(names)
+        points = [cell for at, cell in enumerate(self._points) if self.names[at] in used]
+        return None if None in points else next(filter(None, points), None)
 
-    def batches(self, selected: Sequence[str], fault: str) -> Generator[arrow.Batch, None, None]:
+    def batches(
+        self, numbers: Sequence[str], labels: Sequence[str], flag: str
+    ) -> Generator[engine.Rows, None, None]:
         self._confirm_start()
-        return super().batches(selected, fault)
+        return super().batches(numbers, labels, flag)
 
     def explain(self, message: str) -> CommandError:
         if "unicode" in message.lower() or "encoded" in message.partition("\n")[0]:
@@ -237,8 +252,6 @@ def open_table(
     dialect: Dialect,
     targets: Sequence[str],
 ) -> Table:
-    with path.open("rb") as file:
-        magic = file.read(4)
-    if path.suffix.lower() == ".parquet" or (magic == b"PAR1" and path.suffix.lower() != ".csv"):
+    if path.suffix.lower() in PARQUET_SUFFIXES:
         return ParquetTable(connection, path, notation)
-    return TextTable(connection, path, notation, dialect, targets, magic[:2] == b"\x1f\x8b")
+    return TextTable(connection, path, notation, dialect, targets)
