@@ -9,13 +9,16 @@ from itertools import pairwise
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from threadpoolctl import threadpool_limits
 
 import gpulsq
 from gpulsq.streaming import exact as exact_route
+from gpulsq.streaming import plain
 from gpulsq.streaming.accumulator import Accumulator
 from tests import problems
 from tests.oracle import assert_solves, exact, scaled_error
 from tests.problems import DTYPES, FINITE, call, dummies, gaussian, run, target, with_spectrum
+from tests.test_reference import CEILINGS, digits, folder, read_nist  # noqa: F401
 
 
 def fed(device, A, b, weights=None, cuts=(0, 1, 1, 3, 20), **options):
@@ -264,3 +267,117 @@ def test_wide_designs_of_low_rank(device):
     found = solved(device, fed(device, A, b))
     assert found.rank == 100
     assert_allclose(found.x, np.linalg.lstsq(A, b)[0], atol=1e-13)
+
+
+def test_frames_are_matched_by_name_and_name_the_fit():
+    pd = pytest.importorskip("pandas")
+    A, b = gaussian((60, 3)), gaussian((60, 2), seed=1)
+    X, Y = pd.DataFrame(A, columns=list("abc")), pd.DataFrame(b, columns=list("yz"))
+    total = pickle.loads(pickle.dumps(Accumulator().update(X[:20], Y[:20])))
+    total.update(X[20:40][list("cab")], Y[20:40][list("zy")]).update(A[40:], b[40:])
+    with pytest.raises(gpulsq.InputError, match="lacks 'c' and adds 'd'"):
+        total.update(X.rename(columns={"c": "d"}), Y)
+    with pytest.raises(gpulsq.InputError, match="indexes"):
+        total.update(X, Y[::-1])
+    with pytest.raises(gpulsq.InputError, match="same order"):
+        total.merge(Accumulator().update(X[list("cba")], Y))
+    assert_solves(total.solve(), A, b)
+    found = Accumulator().merge(total).fit()
+    assert (found.terms, found.targets) == (["intercept", "a", "b", "c"], ["y", "z"])
+    assert_allclose(found.predict(X[list("cba")]), gpulsq.fit(X, Y).predict(X))
+
+
+def test_mistakes_get_their_own_remedy():
+    A, b = problems.member("good", 30)
+    with pytest.raises(gpulsq.ShapeError, match="For one row"):
+        Accumulator().update(A[0], b[0])
+    with pytest.raises(gpulsq.InputTypeError, match="b is None"):
+        Accumulator().update(A, None)
+    with pytest.raises(gpulsq.InputError, match="not known"):
+        Accumulator().update(A, b).fit(cov="hc9")
+
+
+@pytest.mark.parametrize("missing", ["raise", "drop"])
+def test_chunks_that_skip_the_gate_are_still_checked(missing):
+    (A, b), ones = problems.member("good", 30), np.ones(30)
+    total = Accumulator(missing=missing).update(A, b, ones)
+    before, spoiled = pickle.dumps(total), np.where(np.arange(30) == 7, -np.inf, 1.0)
+    bad = [(A * spoiled[:, None], b, ones), (A, spoiled, ones), (A, b, -ones), (A, b, ones[:1])]
+    bad += [(A, b[:1], ones), (A, b, abs(spoiled))]
+    for chunk in bad + [(A, b * np.nan, ones)] * (missing == "raise"):
+        with pytest.raises(gpulsq.InputError):
+            total.update(*chunk)
+    assert pickle.dumps(total) == before
+
+
+def test_waiting_chunks_may_change_type_and_weights():
+    A, b = problems.member("good", 40)
+    A, weights = np.round(A * 9) + 0j, np.repeat([1.0, 2.0, 1.0, 1.0], 10)
+    A[20:30] *= 1j
+    total = Accumulator().update(A[:10].real.astype(int), b[:10])
+    total.update(A[10:20].real, b[10:20], weights[10:20]).update(A[20:30], b[20:30])
+    assert_solves(total.update(A[30:].real, b[30:]).solve(), A, b, weights=weights)
+
+
+def test_short_chunks_share_passes_and_one_plan(monkeypatch):
+    (A, b), calls, total = everyday("offset", 200_000), [], Accumulator()
+    for name in ("reduce", "_plan"):
+        own = getattr(plain, name)
+        monkeypatch.setattr(plain, name, lambda *x, f=own: calls.append(f.__name__) or f(*x))
+    for first in range(0, len(A), 500):
+        total.update(A[first : first + 500], b[first : first + 500])
+    assert scaled_error(A, b, total.solve().x, gpulsq.solve(A, b).x) < 1e-10
+    assert calls.count("_plan") == 1
+    assert calls.count("reduce") < 10
+
+
+@pytest.mark.parametrize("levels", [2, 3, 5, 7])
+@pytest.mark.parametrize("rows", [4500, 9000, 17_000])
+def test_balanced_designs_take_the_fast_route(levels, rows, monkeypatch):
+    A, b = dummies(rows, levels)[0], gaussian(rows)
+    monkeypatch.setattr(exact_route, "reduce", None)
+    assert_allclose(Accumulator().update(A, b).solve().x, gpulsq.solve(A, b).x, atol=1e-13)
+
+
+@pytest.mark.parametrize("shape", [(700, 200, 1), (40, 3, 4000)])
+@pytest.mark.parametrize("offset", [0, 100])
+def test_short_but_large_chunks_take_the_fast_route(device, shape, offset, monkeypatch):
+    n, d, k = shape
+    A, b = gaussian((n, d)) + offset, gaussian((n, k), seed=1)
+    monkeypatch.setattr(exact_route, "reduce", None)
+    found = solved(device, fed(device, A, b, cuts=()))
+    assert scaled_error(A, b, found.x, gpulsq.solve(A, b).x) < 1e-11
+
+
+def test_doubled_sums_take_many_targets_a_few_at_a_time():
+    A, b = gaussian((400, 3)), gaussian((400, 10_000), seed=1)
+    b[:, 9000] *= 1e200
+    Accumulator(precise=True).update(A, b[:, :2000]).solve()
+    tracemalloc.start()
+    with threadpool_limits(2):
+        total = Accumulator(precise=True).update(A, b)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < b.nbytes / 2
+    assert_allclose(total.solve().x, gpulsq.solve(A, b, precise=True).x, rtol=1e-13)
+    b[5, 9999] = np.inf
+    with pytest.raises(gpulsq.NonFiniteError, match=r"b\[5, 9999\]"):
+        total.update(A, b)
+
+
+@pytest.mark.parametrize("row", [1, 4000])
+def test_one_row_that_breaks_a_dependence_keeps_every_digit(row):
+    A, b = gaussian((30_000, 3)), gaussian(30_000, seed=1)
+    A[:, 2] = 3 * A[:, 0] - A[:, 1]
+    A[row, 2] += 1e-5
+    found = Accumulator().update(A, b).solve()
+    assert scaled_error(A, b, found.x, gpulsq.solve(A, b, precise=True).x) < 1e-12
+
+
+@pytest.mark.parametrize("name", CEILINGS)
+def test_nist(folder, name):  # noqa: F811
+    A, b, certified, _ = read_nist(folder, name)
+    total = Accumulator()
+    for row in range(len(A)):
+        total.merge(Accumulator().update(A[row : row + 1], b[row : row + 1]))
+    assert digits(total.solve().x, certified) >= CEILINGS[name] - 0.2

@@ -20,8 +20,7 @@ da = pytest.importorskip("dask.array")
 dd = pytest.importorskip("dask.dataframe")
 pd = pytest.importorskip("pandas")
 distributed = pytest.importorskip("distributed")
-streaming = pytest.importorskip("gpulsq.streaming.dask")
-solve, fit = streaming.solve, streaming.fit
+solve, fit = gpulsq.solve, gpulsq.fit
 
 
 def test_asking_never_imports_dask():
@@ -121,6 +120,31 @@ def test_frames_and_series_are_paired_by_position_and_checked_by_index(frame):
         fit(lazy, "y")
     with pytest.raises(gpulsq.InputTypeError, match="formula"):
         fit("y ~ a", lazy)
+
+
+def test_partitions_are_matched_by_column_name(frame):
+    frame, dask = frame.dropna(), pytest.importorskip("dask")
+    X = frame[["a", "b"]]
+
+    def lazy(*parts):
+        return dd.from_delayed([*map(dask.delayed, parts)], meta=X[:0], verify_meta=False)
+
+    swapped = lazy(X[:90], X[90:][["b", "a"]])
+    assert_allclose(solve(swapped, frame.y).x, solve(X, frame.y).x)
+    assert_same(fit(swapped, frame.y), fit(X, frame.y))
+    with pytest.raises(gpulsq.InputError, match="lacks 'b' and adds 'n'"):
+        solve(lazy(X[:90], frame[90:][["a", "n"]]), frame.y)
+
+
+def test_only_the_named_columns_are_computed(frame):
+    def fail(partition):
+        raise AssertionError("an unused column was computed")
+
+    lazy = dd.from_pandas(frame.dropna(), npartitions=3)
+    lazy["unused"] = lazy.a.map_partitions(fail, meta=("unused", float))
+    options = {"weights": "w", "cluster": ["firm", "year"]}
+    expected = fit(["b", "a"], "y", data=frame.dropna(), **options)
+    assert_same(fit(["b", "a"], "y", data=lazy, **options), expected)
 
 
 @pytest.mark.parametrize(

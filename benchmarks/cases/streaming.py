@@ -72,6 +72,7 @@ def streamed(name, build, rows, chunks=CHUNKS, targets=()):
 CASES = [
     streamed("", data.tall, 20_000_000, targets=(Target(1 / 1.5, (IN_MEMORY.name,)),)),
     streamed("", data.tall, 4_000_000, 40),
+    streamed("", data.tall, 4_000_000, 4000),
     streamed(", offset", partial(data.tall, offset=1e3), 4_000_000, 4),
     streamed(", dummy trap", data.dummy_trap, 4_000_000, 4),
     streamed(", kappa 1e9", data.ill_conditioned, 4_000_000, 4),

@@ -1,11 +1,12 @@
 """Matrix products beyond double precision, from ordinary matmuls.
 
 Each operand is cut into slices so short that their products, and any sum of them, are exact
-(Ozaki, Ogita, Oishi and Rump, 2012). Only the products of the last remainders round. Unlike there,
-a matrix is sliced once, on one grid, for use on either side; so its columns must be of like size.
+(Ozaki, Ogita, Oishi and Rump, 2012). Only the products of the last remainders round.
 """
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 from gpulsq.backend.protocol import Array, Backend
 from gpulsq.doubled import Doubled, exact_sum
@@ -27,50 +28,76 @@ def extended_product(
     return product.high + product.low
 
 
+def slice_width(terms: int, complex_: bool) -> int:
+    """The most bits in a slice for which a sum of this many products is exact."""
+    return (53 - math.ceil(math.log2(max(terms, 1) * (2 if complex_ else 1)))) // 2
+
+
+class Slices(NamedTuple):
+    pieces: list[Array]
+    remainders: list[Array]  # before each piece was taken, and after the last
+
+    @classmethod
+    def of(
+        cls,
+        values: Array | Doubled,
+        xp: Array,
+        width: int,
+        count: int,
+        axes: tuple[int, ...] = (1,),
+        left_only: bool = False,
+    ) -> "Slices":
+        """Entries along `axes` share a grid. A left operand needs only its last remainder."""
+        high = values.high if isinstance(values, Doubled) else values
+        # Adding and taking away this constant rounds to the slice's grid.
+        shift = power_of_two(xp.abs(high).max(axis=axes, keepdims=True), xp)
+        shift = shift * (1.5 * 2.0 ** (52 - width) * (1 + 1j if high.dtype.kind == "c" else 1))
+        pieces, remainders = [], [high]
+        for _ in range(count):
+            piece = remainders[-1] + shift
+            piece -= shift
+            pieces.append(piece)
+            remainders = [*([] if left_only else remainders), remainders[-1] - piece]
+            shift = shift * 2.0**-width
+        if isinstance(values, Doubled):
+            remainders = [remainder + values.low for remainder in remainders]
+        return cls(pieces, remainders)
+
+    def product(self, right: "Slices", multiply: Callable[[Array, Array], Array]) -> Doubled:
+        """For any bilinear `multiply`, and operands that were cut to the same width and count."""
+        count, exact, rounded = len(self.pieces), [], 0.0
+        for depth, piece in enumerate([*self.pieces, self.remainders[-1]]):
+            exact += [multiply(piece, other) for other in right.pieces[: count - depth]]
+            rounded = rounded + multiply(piece, right.remainders[count - depth])
+        return sum_of([rounded, *reversed(exact)])
+
+
+def sum_of(terms: list[Array]) -> Doubled:
+    """The sum of arrays that are given from the smallest up."""
+    high, low = terms[0], 0.0
+    for term in terms[1:]:
+        total = exact_sum(high, term)
+        high, low = total.high, low + total.low
+    return Doubled(high, low)
+
+
 class Sliced:
-    """A stack of matrices, ready for products that are good to `extra_bits` beyond double."""
+    """A stack of matrices, ready for products that are good to `extra_bits` beyond double.
+
+    Each is sliced once, on one grid, for use on either side; so its columns must be of like size.
+    """
 
     def __init__(self, backend: Backend, matrix: Array, extra_bits: int, complex_: bool) -> None:
-        self.backend = backend
-        terms = max(*matrix.shape[1:], 1) * (2 if complex_ else 1)
-        self.width = (53 - math.ceil(math.log2(terms))) // 2
+        self.backend, self.width = backend, slice_width(max(matrix.shape[1:]), complex_)
         self.count = math.ceil(extra_bits / (self.width - 2))
-        self.slices, remainders = self._cut(matrix, (1, 2), keep_remainders=False)
-        self.slices.append(remainders[-1])
+        self.slices = Slices.of(matrix, backend.xp, self.width, self.count, (1, 2), left_only=True)
 
     def times(self, other: Doubled) -> Doubled:
-        return self._product(other, self.backend.xp.matmul)
+        return self.slices.product(self._cut(other), self.backend.xp.matmul)
 
     def inner(self, other: Doubled) -> Doubled:
         """The conjugate transpose times `other`."""
-        return self._product(other, self.backend.inner)
+        return self.slices.product(self._cut(other), self.backend.inner)
 
-    def _cut(
-        self, values: Array, axes: tuple[int, ...], keep_remainders: bool
-    ) -> tuple[list[Array], list[Array]]:
-        xp = self.backend.xp
-        # Adding and taking away this constant rounds to the slice's grid.
-        shift = power_of_two(xp.abs(values).max(axis=axes, keepdims=True), xp)
-        shift = shift * (1.5 * 2.0 ** (52 - self.width))
-        if values.dtype.kind == "c":
-            shift = shift * (1 + 1j)
-        slices, remainders = [], [values]
-        for _ in range(self.count):
-            piece = remainders[-1] + shift
-            piece -= shift
-            slices.append(piece)
-            remainders = [*(remainders if keep_remainders else []), remainders[-1] - piece]
-            shift = shift * 2.0**-self.width
-        return slices, remainders
-
-    def _product(self, other: Doubled, multiply: Array) -> Doubled:
-        slices, remainders = self._cut(other.high, (1,), keep_remainders=True)
-        exact, rounded = [], 0.0
-        for depth, piece in enumerate(self.slices):
-            exact += [multiply(piece, right) for right in slices[: self.count - depth]]
-            rounded = rounded + multiply(piece, remainders[self.count - depth] + other.low)
-        high, low = rounded, 0.0
-        for term in reversed(exact):
-            total = exact_sum(high, term)
-            high, low = total.high, low + total.low
-        return Doubled(high, low)
+    def _cut(self, other: Doubled) -> Slices:
+        return Slices.of(other, self.backend.xp, self.width, self.count)

@@ -4,32 +4,30 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
-
-from gpulsq import thresholds
 from gpulsq.backend.cpu import CPU
 from gpulsq.backend.devices import choose_backend
-from gpulsq.errors import InputError, InputTypeError
-from gpulsq.problem import Options, Problem
+from gpulsq.errors import InputError, InputTypeError, ShapeError
+from gpulsq.problem import Options, Problem, numeric_array
+from gpulsq.regression.sandwich import covariance_kind
 from gpulsq.result import Solution
 from gpulsq.streaming import finish
+from gpulsq.streaming.columns import Columns
 from gpulsq.streaming.plain import Plan
 from gpulsq.streaming.reduction import Form, Reduced, reduce
 from gpulsq.streaming.sums import Sums
+from gpulsq.streaming.waiting import Waiting
 
 if TYPE_CHECKING:
     from gpulsq.regression.results import Fit
 
 FORMAT = 1  # of a pickle; docs/streaming.md describes it
-# Short chunks wait until they have this many rows or numbers, since a pass has a fixed cost.
-WAITING_ROWS, WAITING_ELEMENTS = 2048, 1 << 17
 _ARRAYS = ("products", "products_low", "squares", "squares_low", "scale", "count", "log_weights")
 
 
 class Accumulator:
     """Takes rows in chunks, in memory that does not grow with them, and solves at any time.
 
-    The answer is at least as accurate as Householder QR of all the rows, with `solve`'s rank rule.
+    The answer is about as accurate as Householder QR of all the rows, with `solve`'s rank rule.
     One accumulator is not for several threads at once: give each its own, and merge them.
 
     Args:
@@ -48,8 +46,8 @@ class Accumulator:
         self._form: Form | None = None
         self._reduced: Reduced | None = None
         self._plan: Plan | None = None
-        self._waiting: list[tuple[np.ndarray, np.ndarray, np.ndarray | None]] = []
-        self._rows = self._waiting_rows = 0
+        self._waiting: Waiting | None = None
+        self._columns, self._rows = Columns(), 0
 
     @property
     def rows(self) -> int:
@@ -65,22 +63,51 @@ class Accumulator:
         """Add rows: A is (n, d), and b and weights are (n,) or (n, k). Any n will do, even zero.
 
         The arrays are not kept, so they may be refilled. After an error nothing has changed.
+        The columns of a frame are matched by name to those of the first frame.
         """
-        b = np.array(None) if b is None else b  # the gate refuses it
+        if self._waiting is not None and self._waiting.takes(A, b, weights):
+            self._wait(self._waiting, A, b, weights)
+            return self
+        if b is None:
+            raise InputTypeError("b is None. Give the targets of these rows, as (n,) or (n, k).")
+        columns, A, b = self._columns.read(A, b, weights)
+        if (A := numeric_array(A, "A")).ndim < 2:
+            raise ShapeError(
+                f"A has shape {A.shape}, but must be (n, d). For one row, pass A[None] and [b]; "
+                "for one column, A[:, None]."
+            )
         problem = Problem(A, b, weights, self._options, self._device)
         own = Form.of(problem)
         form = own if self._form is None else self._form.joined(own)
-        most = min(WAITING_ROWS, WAITING_ELEMENTS // (1 + form.columns + (form.targets or 1)))
-        if problem.rows < most and not own.own_weights and (copies := _ordinary_copies(problem)):
-            if self._waiting_rows >= most:
-                self._reduced, self._waiting, self._waiting_rows = self._total(), [], 0
-            self._waiting.append(copies)
-            self._waiting_rows += max(1, problem.rows)
+        if Waiting.suits(problem):
+            if self._waiting is None or not self._waiting.holds(problem):
+                self._reduced, self._plan = self._with_waiting()
+                self._waiting = Waiting(problem)
+            self._waiting.learn(problem)
+            self._wait(self._waiting, *map(problem.inputs.get, ("A", "b", "weights")))
         else:
-            found, plan = reduce(self._repaid(problem), self._plan)
-            self._reduced, self._plan = _sum(self._reduced, found), plan
-        self._form, self._rows = form, self._rows + problem.rows
+            with problem.backend.session(problem.columns):
+                found, plan = reduce(self._repaid(problem), self._plan)
+                self._reduced, self._plan = _sum(self._reduced, found), plan
+            self._rows += problem.rows
+        self._form, self._columns = form, columns
         return self
+
+    def _wait(self, waiting: Waiting, A: Any, b: Any, weights: Any) -> None:
+        if waiting.rows + len(A) > waiting.capacity:
+            self._reduced, self._plan = self._with_waiting()
+            waiting.clear()
+        waiting.add(A, b, weights)
+        self._rows += len(A)
+
+    def _with_waiting(self) -> tuple[Reduced | None, Plan | None]:
+        """The sums and the plan as they would be after the rows that wait."""
+        if self._waiting is None or (self._reduced is not None and not self._waiting.rows):
+            return self._reduced, self._plan
+        with CPU.session(self._waiting.columns):
+            problem = Problem(*self._waiting.arrays(), self._options, "cpu")
+            found, plan = reduce(self._repaid(problem), self._plan)
+        return _sum(self._reduced, found), plan
 
     def _repaid(self, problem: Problem) -> Problem:
         """A long stream repays loading the kernels, however short its chunks are."""
@@ -98,23 +125,16 @@ class Accumulator:
             )
         if other._form is not None:
             form = other._form if self._form is None else self._form.joined(other._form)
+            columns = self._columns.joined(other._columns)
             self._reduced = _sum(self._reduced, other._total())
-            self._form, self._rows = form, self._rows + other._rows
+            self._form, self._columns, self._rows = form, columns, self._rows + other._rows
         return self
 
     def _total(self) -> Reduced:
         """With the rows that wait. They go on waiting, so that looking never changes a bit."""
         if self._form is None:
             raise InputError("This accumulator has had no chunk yet. Call update(A, b) first.")
-        total = self._reduced
-        if self._waiting:
-            a, b, weights = zip(*self._waiting, strict=True)
-            joined = None
-            if any(some is not None for some in weights):
-                pairs = zip(weights, a, strict=True)
-                joined = np.concatenate([np.ones(len(x)) if w is None else w for w, x in pairs])
-            problem = Problem(np.concatenate(a), np.concatenate(b), joined, self._options, "cpu")
-            total = _sum(total, reduce(self._repaid(problem), self._plan)[0])
+        total, _ = self._with_waiting()
         assert total is not None
         return replace(total, form=self._form)
 
@@ -139,22 +159,24 @@ class Accumulator:
     ) -> "Fit":
         """What `gpulsq.fit` gives for the rows so far, but for residuals and leverage.
 
-        `names` and `targets` name the columns of A and of b.
+        `names` and `targets` name the columns of A and of b, in place of the frames' own names.
         """
-        if cov != "classical":
+        if covariance_kind(cov, cov == "cluster") != "classical":
             raise InputError(
                 f"cov={cov!r} needs each row's residual, and an accumulator keeps no rows. Use "
                 "gpulsq.streaming.chunks.fit_chunks or Dask, which read them twice."
             )
         options = replace(self._options, method=method, ridge=ridge, rcond=rcond).as_in_lstsq()
         fitted = finish.Fitted(self._total(), options, intercept)
+        names = self._columns.names if names is None else names
+        targets = self._columns.target_names if targets is None else targets
         return fitted.result(names=names, targets=targets, use_t=use_t)
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = {"format": FORMAT, "rows": self._rows}
         state |= {"missing": self._options.missing, "precise": self._options.precise}
         if self._form is not None:
-            state |= self._form._asdict()
+            state |= self._form._asdict() | self._columns._asdict()
             state |= dict(zip(_ARRAYS, self._total().sums.on(CPU).arrays(), strict=True))
         return state
 
@@ -168,21 +190,10 @@ class Accumulator:
         self._rows = state["rows"]
         if "columns" in state:
             self._form = Form(*(state[name] for name in Form._fields))
+            self._columns = Columns(*map(state.get, Columns._fields))
             sums = Sums.of_arrays(CPU, [state[name] for name in _ARRAYS])
             self._reduced = Reduced(self._form, sums)
 
 
 def _sum(one: Reduced | None, other: Reduced) -> Reduced:
     return other if one is None else one + other
-
-
-def _ordinary_copies(problem: Problem) -> Any:
-    """A, b and the weights, if they are on the host and hold nothing that could be refused."""
-    arrays = problem.inputs
-    if problem.backend is not CPU or any(type(x) is not np.ndarray for x in arrays.values()):
-        return None
-    largest = np.float64(1 / thresholds.SMALLEST_ENTRY)
-    if not all(np.abs(x).max(initial=0) <= largest for x in arrays.values()):
-        return None
-    copies = (arrays.get(name) for name in ("A", "b", "weights"))
-    return tuple(x if x is None else x.astype(np.promote_types(x.dtype, float)) for x in copies)

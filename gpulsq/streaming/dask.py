@@ -28,20 +28,13 @@ Reader = Callable[[Mapping[str, Any], Place], tuple[Chunk, Place]]
 
 
 def solve(
-    A: Any,
-    b: Any,
-    *,
-    method: str = "auto",
-    weights: Any = None,
-    ridge: float = 0.0,
-    missing: str = "raise",
-    rcond: float | None = None,
-    precise: bool = False,
-    device: str | None = None,
+    A: Any, b: Any, *, weights: Any = None, device: str | None = None, **keywords: Any
 ) -> Solution:
     """`gpulsq.solve`. One problem is computed at once; a stack's Solution holds Dask arrays."""
-    options = Options(method, ridge, missing, rcond, precise).as_in_lstsq()
-    inputs = _given(A=A, b=np.array(None) if b is None else b, weights=weights)
+    options = Options(**keywords).as_in_lstsq()
+    if b is None:
+        raise InputTypeError("b is None. Give the targets, as (..., n) or (..., n, k).")
+    inputs = _given(A=A, b=b, weights=weights)
     if dask_stacks.is_stack(inputs):
         return dask_stacks.solve(inputs, options, device)
     if hasattr(type(A), "rechunk") and A.ndim == 2 and A.shape[0] < A.shape[1]:
@@ -94,12 +87,21 @@ def fit(
         arguments["cluster"] = cluster
     inputs = {name: value for name, value in arguments.items() if not _names_columns(name, value)}
     named = {name: value for name, value in arguments.items() if name not in inputs}
+    if _is_frame(data) and "X" in named:
+        # Dask then reads only these from a file.
+        used = {column for given in named.values() for column in np.atleast_1d(given).tolist()}
+        if used <= set(data.columns):  # otherwise the error lists the columns that there are
+            inputs["data"] = data[[column for column in data.columns if column in used]]
     read = functools.partial(_read_regression, named, ways, bool(intercept))
     return fit_table(_Table(inputs, read, options, device), options, intercept, cov, lags, use_t)
 
 
 def _given(**arguments: Any) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if value is not None}
+
+
+def _is_frame(value: Any) -> bool:
+    return is_dask(value) and hasattr(type(value), "columns")
 
 
 def _has_rows(value: Any) -> bool:

@@ -1,5 +1,7 @@
 """Cutting Dask arrays, Dask frames and arrays in memory into blocks of the same rows."""
 
+import functools
+from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -9,6 +11,7 @@ import numpy as np
 
 from gpulsq.errors import ShapeError
 from gpulsq.streaming import is_dask
+from gpulsq.streaming.columns import order_of
 
 FAN_IN = 8
 
@@ -25,7 +28,9 @@ class Block(NamedTuple):
 def row_blocks(inputs: Mapping[str, Any], measure: bool) -> list[Block]:
     """Unknown lengths cost a pass, which is spared unless `measure` or the inputs demand it."""
     lengths = {name: _lengths(name, value) for name, value in inputs.items()}
-    pieces = {name: _pieces(value) for name, value in inputs.items() if is_dask(value)}
+    lazy = {name: value for name, value in inputs.items() if is_dask(value)}
+    # Optimised one by one, inputs that share their first steps would each repeat them.
+    pieces = {name: _pieces(name, value, len(lazy) == 1) for name, value in lazy.items()}
     unknown = [name for name in inputs if lengths[name] is None]
     pairable = len(pieces) == len(inputs) and len({len(some) for some in pieces.values()}) == 1
     if unknown and pairable and not measure:
@@ -42,7 +47,7 @@ def row_blocks(inputs: Mapping[str, Any], measure: bool) -> list[Block]:
         if name not in pieces:
             return dask.delayed(_rows(inputs[name], start, stop), traverse=False)
         own = edges[name]
-        at = min(int(np.searchsorted(own, start, side="right")), len(own) - 1) - 1
+        at = min(bisect_right(own, start), len(own) - 1) - 1
         if (start, stop) == (own[at], own[at + 1]):
             return pieces[name][at]
         return dask.delayed(_rows)(pieces[name][at], start - own[at], stop - own[at])
@@ -51,12 +56,21 @@ def row_blocks(inputs: Mapping[str, Any], measure: bool) -> list[Block]:
     return [Block({name: part(name, *span) for name in inputs}, span[0]) for span in spans]
 
 
-def _pieces(value: Any) -> list[Any]:
-    # Optimised one by one, inputs that share their first steps would each repeat them.
+def _pieces(name: str, value: Any, optimize: bool) -> list[Any]:
     if _is_array(value):
         whole_rows = with_known_sizes(value, 1).rechunk(dict.fromkeys(range(1, value.ndim), -1))
         return list(whole_rows.to_delayed(optimize_graph=False).ravel())
-    return list(value.to_delayed(optimize_graph=False))
+    pieces = value.to_delayed(optimize_graph=optimize)
+    if value.ndim < 2:
+        return list(pieces)
+    in_order = dask.delayed(functools.partial(_in_order, name, list(value.columns)), name="columns")
+    return [in_order(piece) for piece in pieces]
+
+
+def _in_order(name: str, columns: list[Any], partition: Any) -> Any:
+    """Dask does not always check that a partition has the columns that it declared."""
+    own = list(partition.columns)
+    return partition if own == columns else partition.iloc[:, order_of(columns, own, name)]
 
 
 def _lengths(name: str, value: Any) -> Any:

@@ -4,6 +4,7 @@ This is right whatever the conditioning, the rank and the units, at a few times 
 `plain`. It also takes stacks, and is where non-finite values are found.
 """
 
+from itertools import product
 from typing import Any
 
 from gpulsq.backend.protocol import Array, Kernels, Tile
@@ -14,12 +15,12 @@ from gpulsq.solvers import survey
 from gpulsq.solvers.extended import power_of_two
 from gpulsq.solvers.system import System
 from gpulsq.streaming import products
-from gpulsq.streaming.products import Slices
-from gpulsq.streaming.sums import Sums, mirrored, tally
+from gpulsq.streaming.sums import Sums, from_kernel, tally
 
 # The longest sums whose rounding stays clear of the rank cutoff, sliced and in the kernel.
 SLAB_ROWS, KERNEL_SLAB_ROWS = 512, 2048
 KERNEL_SLABS = 8  # one for each lane
+TARGETS_PER_COLUMN = 4  # at least, in a run of targets, since each run forms A'A again
 KERNEL_WIDTH = 128  # d + k; past it sliced matmuls are the faster
 
 
@@ -28,13 +29,17 @@ def reduce(system: System) -> Sums:
     members, rows, columns, targets = system.shape
     found = Sums.zeros(backend, members, columns + 1, targets, working_type(system.problem.dtype))
 
-    def fill(run: slice) -> None:
-        found[run] = _in_range(system.select(run))
+    def fill(task: tuple[slice, slice]) -> None:
+        found.put(*task, _in_range(system.select(task[0]).with_targets(task[1])))
 
     if rows and members:
-        size = (min(rows, KERNEL_SLAB_ROWS) + columns) * (columns + 1 + targets)
+        # Slices are several times the size of a slab, so many targets go a few at a time.
+        most = max(
+            TARGETS_PER_COLUMN * (columns + 1), backend.tile_elements // min(rows, SLAB_ROWS)
+        )
+        size = (min(rows, KERNEL_SLAB_ROWS) + columns) * (columns + 1 + min(targets, most))
         at_once = max(2 * backend.tile_elements // size, KERNEL_SLABS if _kernels(system) else 1)
-        backend.each(fill, cut(members, at_once))
+        backend.each(fill, list(product(cut(members, at_once), cut(targets, most))))
     return found
 
 
@@ -100,14 +105,19 @@ def _sums(system: System, scale: Array | None) -> Sums:
             a, b = a * scale[:, None, :order], b * scale[:, None, order:]
         slabs = max(least, -(-a.shape[1] // height))
         tile = Tile(*(_in_slabs(part, slabs, xp) for part in (a, b, weights)))
-        found = _compiled(system, kernels, tile) if kernels else _sliced(system, tile)
+        if kernels:
+            limits = system.problem.limits(tile)._replace(drop=False)
+            found: tuple[Doubled, ...] = (kernels.doubled_sums(tile, limits),)
+        else:
+            found = _sliced(system, tile)
         by_member = (s.apply(lambda p: p.reshape(members, slabs, *p.shape[1:])) for s in found)
         return *map(Doubled.total, by_member), *counted
 
     runs = [slice(first, min(first + step, rows)) for first in range(0, rows, step)]
-    upper, squares, count, log_weights = system.total(work, runs)
+    *found, count, log_weights = system.total(work, runs)
     if kernels:
-        upper = upper.apply(lambda part: mirrored(part, xp))
+        found = [*map(Doubled, from_kernel(found[0].high, xp), from_kernel(found[0].low, xp))]
+    upper, squares = found
     units = xp.ones((members, order + targets)) if scale is None else scale
     return Sums(backend, upper, squares, units, count, log_weights)
 
@@ -121,19 +131,15 @@ def _in_slabs(block: Array | None, slabs: int, xp: Any) -> Array:
     return block.reshape(members * slabs, (rows + spare) // slabs, columns)
 
 
-def _compiled(system: System, kernels: Kernels, tile: Tile) -> tuple[Doubled, Doubled]:
-    order = tile.a.shape[2]
-    found = kernels.doubled_sums(tile, system.problem.limits(tile)._replace(drop=False))
-    return found[:, :order], found[:, order, order:]
-
-
 def _sliced(system: System, tile: Tile) -> tuple[Doubled, Doubled]:
     backend, xp = system.backend, system.backend.xp
-    a, b = Slices.of(tile.a, xp), Slices.of(tile.b, xp)
+    a, b = products.sliced(tile.a, xp), products.sliced(tile.b, xp)
     if tile.weights is None:
         left, left_b, gram = a, b, products.gram(backend, a)
     else:
-        left, left_b = (Slices.of(exact_product(part, tile.weights), xp) for part in tile[:2])
+        left, left_b = (
+            products.sliced(exact_product(part, tile.weights), xp, True) for part in tile[:2]
+        )
         gram = products.inner(backend, left, a)
     upper = products.joined([gram, products.inner(backend, left, b)], 2, xp)
     return upper, products.dots(backend, left_b, b)

@@ -14,7 +14,7 @@ from gpulsq.solvers.answer import Answer
 from gpulsq.solvers.extended import power_of_two
 from gpulsq.solvers.system import System
 from gpulsq.streaming import limits, products
-from gpulsq.streaming.products import Slices, rounded
+from gpulsq.streaming.products import rounded, sliced
 from gpulsq.streaming.sums import Sums
 
 
@@ -30,7 +30,7 @@ def find_answer(sums: Sums, problem: Problem) -> Answer:
     reduced.work, reduced.rows = 0, order
 
     def solve_run(run: slice) -> None:
-        found = _solve(sums[run], reduced)
+        found = _solve(sums[run], reduced, problem.inference)
         answer.x[run], answer.rss[run] = found.x, found.rss
         if not problem.inference:
             found.whitener = found.null = found.null[:, :0]
@@ -68,7 +68,7 @@ def _normalized(sums: Sums) -> tuple[Sums, Array]:
     return cleared, kept
 
 
-def _solve(sums: Sums, problem: Problem) -> Answer:
+def _solve(sums: Sums, problem: Problem, inference: bool) -> Answer:
     backend, xp, (members, order, targets) = sums.backend, sums.backend.xp, sums.shape
     sums, finite = _normalized(sums)
     a_scale, b_scale = sums.scale[:, :order, None], sums.scale[:, None, order:]
@@ -79,7 +79,7 @@ def _solve(sums: Sums, problem: Problem) -> Answer:
     auto.solve(System.whole(problem, source), found)
     rss = sums.squares.high
     if order:
-        rss = _refine(sums, problem, found)
+        rss = _refine(sums, problem, found, inference)
     found.x = xp.where(finite[:, None, order:], found.x / b_scale, xp.nan)
     found.rss = xp.where(finite[:, order:], rss / b_scale[:, 0] / b_scale[:, 0], xp.nan)
     found.forget(backend.nonzero(~finite[:, :order].all(axis=1)))
@@ -107,7 +107,7 @@ def _graded_factor(backend: Backend, sums: Doubled) -> Array:
     """
     xp, order = backend.xp, sums.high.shape[1]
     values, vectors = backend.eigh(sums.high[:, :, :order])
-    largest, vectors = xp.maximum(values[:, -1:], 0.25), Slices.of(vectors, xp)
+    largest, vectors = xp.maximum(values[:, -1:], 0.25), sliced(vectors, xp)
     rotated = products.inner(backend, vectors, sums)
     graded = rounded(products.inner(backend, products.adjoint(rotated[:, :, :order]), vectors))
     sizes = xp.sqrt(xp.maximum(values, limits.RESOLVED * largest))[:, :, None]
@@ -117,15 +117,17 @@ def _graded_factor(backend: Backend, sums: Doubled) -> Array:
     return backend.inner(vectors, rounded(rotated) / sizes)
 
 
-def _refine(sums: Sums, problem: Problem, found: Answer) -> Array:
+def _refine(sums: Sums, problem: Problem, found: Answer, inference: bool) -> Array:
     """Give x and the whitener the digits that rounding the factor cost. Returns the rss."""
     backend, xp, order = sums.backend, sums.backend.xp, sums.shape[1]
     units, cross = sums.scale[:, :order, None], sums.products[:, :, order:]
-    gram = Slices.of(sums.products[:, :, :order], xp)
+    gram = sliced(sums.products[:, :, :order], xp, left_only=True)
     roots: Any = problem.options.ridge**0.5 * (xp.arange(order) >= int(problem.intercept))[:, None]
 
     whitener = found.whitener / units
-    if (backend.squares(whitener).sum(axis=1) > thresholds.GRAM_ALONE_GAIN_LIMIT).any():
+    # Covariances need the whitener's own digits, but x only a whitener that makes steps converge.
+    limit = thresholds.GRAM_ALONE_GAIN_LIMIT if inference else thresholds.PLAIN_PRODUCT_GAIN_LIMIT
+    if (backend.squares(whitener).sum(axis=1) > limit + limits.TRACE_PER_COLUMN * order).any():
         unused = xp.eye(order) * (xp.arange(order) >= found.rank[:, None, None])
         whitened = products.inner(backend, whitener, products.inner(backend, gram, whitener))
         whitened = rounded(whitened) + backend.gram(roots * found.whitener) + unused

@@ -22,6 +22,8 @@ CHOLESKY_GAIN_LIMIT = 1e4
 # Eigenvalues in double precision resolve this share of the largest, and in doubled precision this.
 # The root of the second is an eighth of the smallest rank cutoff.
 RESOLVED, RESOLVED_DOUBLED = 2.0**-50, 2.0**-96
+# The trace of the inverse bounds the gain, but each well-conditioned column adds up to this to it.
+TRACE_PER_COLUMN = 8.0
 # The factor is good to kappa times roundoff or better, and each step gains that much.
 REFINEMENT_STEPS = 2
 # A target whose squares about its mean are below this share is a constant.

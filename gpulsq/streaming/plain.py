@@ -6,19 +6,26 @@ replaces by its residual each column that the others explain, such as the last o
 or a target that fits nearly exactly. The plan is then undone on the sums, in doubled precision.
 """
 
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gpulsq.backend.protocol import Array, Backend, Tile
 from gpulsq.doubled import Doubled
+from gpulsq.operand import length
 from gpulsq.problem import working_type
 from gpulsq.solvers import survey
 from gpulsq.solvers.extended import power_of_two
-from gpulsq.solvers.system import KERNEL_TILE_ROWS, System
+from gpulsq.solvers.system import System
 from gpulsq.streaming import limits, products
-from gpulsq.streaming.sums import Sums, mirrored, tally
+from gpulsq.streaming.sums import Sums, from_kernel, tally
 
-LEAST_ROWS, ROWS_PER_COLUMN = 1024, 8  # in a sample, and so in a chunk that is worth a plan
+LEAST_ROWS, ROWS_PER_COLUMN = 1024, 8  # in a sample
+# A shorter chunk costs little in doubled precision, unless it has this many numbers.
+LEAST_ELEMENTS = 1 << 17
+SAMPLED_SHARE = 1 / 8  # a sample this large a part of the chunk costs as much as a pass
+COMMON_PERIODS = 2 * 3 * 5 * 7 * 13  # a sample in step with a design would see only some levels
+PLANNED_TILE_ROWS = 8192  # a planned copy must stay in the cache until the kernel has read it
 ROWS_TOGETHER = 64  # taken as one, to give NumPy's inner loop enough to do
 NARROW = 8  # up to this many columns, a block is built faster one column after another
 
@@ -35,37 +42,35 @@ class Plan(NamedTuple):
 
 def reduce(system: System, plan: Plan | None) -> tuple[Sums, Plan] | None:
     """The sums, and the plan that gave them, if the last chunk's plan or a new one is safe."""
-    members, rows, columns, _ = system.shape
-    sample_rows = max(LEAST_ROWS, ROWS_PER_COLUMN * columns)
-    if members != 1 or rows < sample_rows or not columns:
+    members, rows, columns, targets = system.shape
+    small = rows < LEAST_ROWS and rows * (columns + targets) < LEAST_ELEMENTS
+    if members != 1 or not columns or small or rows < 2 * (columns + 1):
         return None
-    if plan is not None and plan.backend is system.backend and (sums := _attempt(system, plan)):
+    sample_rows = max(LEAST_ROWS, ROWS_PER_COLUMN * columns) + min(rows // 512, LEAST_ROWS * 8)
+    if plan is None or plan.backend is not system.backend:
+        plan = Plan(system.backend) if sample_rows > SAMPLED_SHARE * rows else None
+    if plan is not None and (sums := _attempt(system, plan)):
         return sums, plan
-    step = rows // (sample_rows + min(rows // 512, LEAST_ROWS * 8))
-    step = max(step - 1, 0) | 1  # odd, to miss the period of most balanced designs
-    sample = system.tile(slice(0, rows, step))
-    plan = _plan(system, sample)
+    steps = range(max(rows // sample_rows, 1), 0, -1)
+    step = next(step for step in steps if math.gcd(step, COMMON_PERIODS) == 1)
+    plan = _plan(system, slice(0, rows, step))
     return (sums, plan) if plan is not None and (sums := _attempt(system, plan)) else None
 
 
 def _attempt(system: System, plan: Plan, masked: bool = False) -> Sums | None:
     # Rows that do not exist need zeroing only if they hold a NaN, and then the sums show it.
-    xp, rows, reader = system.backend.xp, system.shape[1], replace(system, masked=masked)
-
-    def work(run: slice) -> tuple[Array, ...]:
-        return _tile_sums(system, plan, reader.tile(run))
-
-    if system.gram_kernels():
-        # A shifted copy must stay in the cache until the kernel has read it.
-        step = KERNEL_TILE_ROWS // (1 if plan.shift is plan.slopes is None else 4)
-        # Runs of equal length and an even number keep the threads equally busy.
-        count = -(-rows // step)
-        step = -(-rows // (count + count % 2 * (count > 1)) // ROWS_TOGETHER) * ROWS_TOGETHER
-        runs = [slice(first, min(first + step, rows)) for first in range(0, rows, step)]
-    else:
+    xp, reader = system.backend.xp, replace(system, masked=masked)
+    if not system.gram_kernels():
         runs = system.factor_runs()
-    planned = _assembled(system, plan, system.total(work, runs))
-    sums = _undone(planned, plan)
+    elif plan.shift is plan.slopes is None:
+        runs = system.kernel_runs()
+    else:
+        runs = _runs(system.shape[1], PLANNED_TILE_ROWS)
+    planned = _sums(reader, plan, runs)
+    shifted = _undone(planned, plan._replace(shift=None))
+    if _is_delicate(planned, shifted, plan):
+        return None
+    sums = _undone(shifted, Plan(plan.backend, plan.shift))
     squares = sums.diagonal()
     ordinary = survey.in_range(squares)
     if ordinary.all() & _is_safe(planned, squares):
@@ -90,34 +95,54 @@ def _all_zero(system: System, chosen: Array) -> bool:
     return bool(len(of_a) + len(of_b)) and not found
 
 
-def _tile_sums(system: System, plan: Plan, tile: Tile) -> tuple[Array, ...]:
-    """With t = [1, the residuals]: a'W[a t], the rows of t'Wt that are not b's, and diag(t'Wt)."""
-    backend, xp = system.backend, system.backend.xp
-    a, b, weights = tile
+def _runs(count: int, step: int) -> list[slice]:
+    return [slice(first, min(first + step, count)) for first in range(0, count, step)]
+
+
+def _sums(system: System, plan: Plan, runs: list[slice]) -> Sums:
+    """Of these rows, as the plan reads them."""
+    backend, xp, kernels = system.backend, system.backend.xp, system.gram_kernels()
+
+    def work(run: slice) -> tuple[Array, ...]:
+        a, b, weights = tile = _planned(system, plan, system.tile(run))
+        counted = tally(backend, weights, 1, a.shape[1])
+        if kernels:
+            options = system.problem.limits(tile)._replace(drop=False, ones=1)
+            return kernels.sums(tile, options), *counted
+        a = xp.concatenate([xp.ones((1, a.shape[1], 1)), a], axis=2)
+        if weights is not None:
+            a, b = a * xp.sqrt(weights), b * xp.sqrt(weights)
+        return backend.gram(a), backend.inner(a, b), backend.squares(b), *counted
+
+    *found, count, log_weights = system.total(work, runs)
+    if kernels:
+        high, squares = from_kernel(found[0], xp)
+    else:
+        gram, cross, squares = found
+        # The two halves must round alike, or they would disagree once the plan is undone.
+        high = xp.concatenate([(gram + gram.conj().swapaxes(1, 2)) * 0.5, cross], axis=2)
+    doubled = (Doubled(part, xp.zeros_like(part)) for part in (high, squares))
+    units = xp.ones((1, high.shape[2]))
+    return Sums(backend, next(doubled), next(doubled), units, count, log_weights)
+
+
+def _planned(system: System, plan: Plan, tile: Tile) -> Tile:
+    xp, (a, b, weights) = system.backend.xp, tile
     if plan.shift is not None:
         a = _less_shift(a, plan.shift, xp)
-    rows, head = a.shape[1], 1 + (0 if plan.replaced is None else len(plan.replaced))
-    width, dtype = head + b.shape[2], working_type(system.problem.dtype)
-    thin = xp.empty((rows, width), dtype, order="F" if width <= NARROW else "C")
-    thin[:, 0], thin[:, head:] = 1, b[0]
-    if plan.replaced is not None:
-        thin[:, 1:head] = a[0].T[plan.replaced].T
-    if plan.offsets is not None:
-        thin[:, 1:] -= plan.offsets
+    if plan.replaced is None:
+        return Tile(a, b, weights)
+    head, dtype = len(plan.replaced), working_type(system.problem.dtype)
+    narrow = head + b.shape[2] <= NARROW
+    left = xp.empty((a.shape[1], head + b.shape[2]), dtype, order="F" if narrow else "C")
+    left[:, :head], left[:, head:] = a[0].T[plan.replaced].T, b[0]
+    left -= plan.offsets
     if plan.slopes is not None:
-        thin[:, 1:] -= (plan.slopes.T @ a[0].T).T if width <= NARROW else a[0] @ plan.slopes
-    thin, counted = thin[None], tally(backend, weights, 1, rows)
-    corner = backend.inner(
-        thin[:, :, :head] if weights is None else thin[:, :, :head] * weights, thin
-    )
-    if kernels := system.gram_kernels():
-        tile = Tile(a, thin, weights)
-        found = kernels.sums(tile, system.problem.limits(tile)._replace(drop=False))
-        return found[:, :-1], corner, found[:, -1, a.shape[2] :], *counted
-    if weights is not None:
-        a, thin = a * xp.sqrt(weights), thin * xp.sqrt(weights)
-    upper = xp.concatenate([backend.gram(a), backend.inner(a, thin)], axis=2)
-    return upper, corner, backend.squares(thin), *counted
+        left -= (plan.slopes.T @ a[0].T).T if narrow else a[0] @ plan.slopes
+    if head:
+        a = a.astype(dtype, copy=plan.shift is None)  # never write to the input
+        a[0].T[plan.replaced] = left[:, :head].T
+    return Tile(a, left[None, :, head:], weights)
 
 
 def _less_shift(a: Array, shift: Array, xp: Any) -> Array:
@@ -127,34 +152,11 @@ def _less_shift(a: Array, shift: Array, xp: Any) -> Array:
     return a - shift
 
 
-def _assembled(system: System, plan: Plan, totals: tuple[Array, ...]) -> Sums:
-    """The sums of the columns as the plan reads them, each in its own place."""
-    backend, xp, columns = system.backend, system.backend.xp, system.shape[2]
-    upper, corner, squares, count, log_weights = totals
-    if system.gram_kernels():
-        upper = mirrored(upper, xp)
-    head = corner.shape[1]
-    lower = xp.concatenate([upper[:, :, columns : columns + head].conj().swapaxes(1, 2), corner], 2)
-    both = xp.concatenate([upper, lower], axis=1)
-    design = xp.concatenate([xp.full(1, columns), xp.arange(columns)])
-    if plan.replaced is not None:
-        design[plan.replaced + 1] = xp.arange(columns + 1, columns + head)
-    order = xp.concatenate([design, xp.arange(columns + head, both.shape[2])])
-    high, squares = both[:, design[:, None], order], squares[:, head:]
-    # The two halves must round alike, or they would disagree once the plan is undone.
-    gram = high[:, :, : columns + 1]
-    high[:, :, : columns + 1] = (gram + gram.conj().swapaxes(1, 2)) * 0.5
-    doubled = (Doubled(part, xp.zeros_like(part)) for part in (high, squares))
-    return Sums(backend, next(doubled), next(doubled), xp.ones((1, len(order))), count, log_weights)
-
-
 def _undone(sums: Sums, plan: Plan) -> Sums:
     xp, (_, order, targets) = sums.backend.xp, sums.shape
-    if plan.offsets is not None:
+    if plan.replaced is not None:
         change = xp.zeros((order, order + targets), sums.products.high.dtype)
-        places = xp.arange(order, order + targets)
-        if plan.replaced is not None:
-            places = xp.concatenate([plan.replaced + 1, places])
+        places = xp.concatenate([plan.replaced + 1, xp.arange(order, order + targets)])
         change[0, places] = plan.offsets
         if plan.slopes is not None:
             change[1:, places] = plan.slopes
@@ -209,11 +211,22 @@ def _is_safe(planned: Sums, squares: Array) -> Array:
     return xp.isfinite(margin).all() & (explained <= 1 - limits.LEAST_RSS_SHARE).all()
 
 
-def _plan(system: System, sample: Tile) -> Plan | None:
+def _is_delicate(planned: Sums, shifted: Sums, plan: Plan) -> bool:
+    """Whether a replaced column is nearly dependent, but not exactly."""
+    if plan.replaced is None or not len(plan.replaced):
+        return False
+    shares = (planned.diagonal() / shifted.diagonal())[0, plan.replaced + 1]
+    return bool(((shares > limits.DEPENDENT_SHARE) & (shares < limits.LEAST_RSS_SHARE)).any())
+
+
+def _plan(system: System, sample: slice) -> Plan | None:
     """A plan that is safe for the sample, if there is one."""
     backend, xp, order = system.backend, system.backend.xp, system.shape[2] + 1
-    plan = Plan(backend, _shift(backend, sample))
-    shifted = _assembled(system, plan, _tile_sums(system, plan, sample))
+    # The shift needs only A. With many targets, the sums take the sample in parts.
+    plan = Plan(backend, _shift(backend, system.without_targets().tile(sample)))
+    reach = sample.step * length(system.factor_runs()[-1])
+    runs = [slice(run.start, run.stop, sample.step) for run in _runs(sample.stop, reach)]
+    shifted = _sums(system, plan, runs)
     squares = shifted.diagonal()
     if plan.shift is not None:
         squares = _undone(shifted, plan).diagonal()
@@ -237,10 +250,8 @@ def _plan(system: System, sample: Tile) -> Plan | None:
         for slopes in (True,) if needs_slopes.any() else (False, True):
             offsets = fitted[0] if slopes else xp.where(left < least, on_ones * units[0], 0.0)
             plan = Plan(backend, plan.shift, replaced, offsets, fitted[1:] if slopes else None)
-            planned = _assembled(system, plan, _tile_sums(system, plan, sample))
-            shares = (planned.diagonal() / shifted.diagonal())[0, replaced + 1]
-            delicate = (shares > limits.DEPENDENT_SHARE) & (shares < limits.LEAST_RSS_SHARE)
-            if _is_safe(planned, squares) & ~delicate.any():
+            planned = _sums(system, plan, runs)
+            if _is_safe(planned, squares) and not _is_delicate(planned, shifted, plan):
                 return plan
         return None
     return plan if _is_safe(shifted, squares) else None

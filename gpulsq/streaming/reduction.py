@@ -126,6 +126,7 @@ def reduce(problem: Problem, plan: plain.Plan | None = None) -> tuple[Reduced, p
         if not problem.options.precise and (found := plain.reduce(system, plan)):
             sums, plan = found
             return sums
+        plan = None  # or every later chunk would try it first
         return exact.reduce(system)
 
     with backend.session(problem.columns):

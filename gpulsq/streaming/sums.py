@@ -10,6 +10,7 @@ from gpulsq.backend.cpu import CPU
 from gpulsq.backend.protocol import Array, Backend
 from gpulsq.doubled import Doubled
 from gpulsq.operand import Index
+from gpulsq.solvers.system import symmetric
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,17 @@ class Sums:
     def __setitem__(self, members: Index, other: "Sums") -> None:
         for own, new in zip(self.arrays(), other.arrays(), strict=True):
             own[members] = new
+
+    def put(self, members: slice, targets: slice, other: "Sums") -> None:
+        """Set some targets of some members. M's own sums come with the first target."""
+        order = self.shape[1]
+        first = order if targets.start else 0
+        columns = slice(first + targets.start, order + targets.stop)
+        self.products[members, :, columns] = other.products[:, :, first:]
+        self.squares[members, targets] = other.squares
+        self.scale[members, columns] = other.scale[:, first:]
+        if not first:
+            self.count[members], self.log_weights[members] = other.count, other.log_weights
 
     def on(self, backend: Backend) -> "Sums":
         if backend is self.backend:
@@ -151,9 +163,8 @@ def tally(backend: Backend, weights: Array | None, members: int, rows: int) -> t
     return present.sum(axis=1) + xp.zeros(members, xp.int64), logs + xp.zeros(members)
 
 
-def mirrored(upper: Array, xp: Any) -> Array:
-    """A kernel's (m, D, D + k) sums with the lower triangle filled in."""
-    order = upper.shape[1]
-    full = xp.triu(upper)
-    full[:, :, :order] += xp.triu(upper[:, :, :order], 1).swapaxes(1, 2)
-    return full
+def from_kernel(found: Array, xp: Any) -> tuple[Array, Array]:
+    """A kernel's sums as `products` and `squares`."""
+    order = found.shape[1] - 1
+    gram, cross = symmetric(found[:, :order, :order], xp), found[:, :order, order:]
+    return xp.concatenate([gram, cross], axis=2), found[:, order, order:]
