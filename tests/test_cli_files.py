@@ -182,6 +182,7 @@ def test_totals_are_refused_unless_they_are_data(run, says, text):
 def test_what_is_no_total(run):
     assert run(CAPTIONED, "-x", "n") == run(CLEAN)
     assert not run.err
+    assert run("a,b,y\n2020,1,5\n2021,0,2\n2020,0,3\n2021,0,7\n2020,0,4\n2021,1,1\n")["nobs"] == 6
     weighted = "n,a,b,y,w\n" + "".join(f"x,{row},1\n" for row in ROWS.split())
     assert run(weighted + "Total,15,1242.8,16.75,0\n", "-x", "n", "-w", "w")["nobs"] == 5
 
@@ -203,8 +204,9 @@ def test_labels_spelt_in_two_ways(run):
     found = run(text, "-g", "g", "--exact-labels")
     assert {label: fit["nobs"] for label, fit in found["groups"].items()} == {"É": 5, "é": 10}
     assert "both 'É' and 'é'" in run(text, "-g", "g")[1]
-    text = "a,b,y,g\n" + "".join(map(rows.format, ["7", "8", "7.0"]))
-    assert "both '7' and '7.0'" in run(text, "--cluster", "g")[1]
+    for other in ("7.0", "7\t", "7\0"):
+        text = "a,b,y,g\n" + "".join(map(rows.format, ["7", "8", other]))
+        assert f"both '7' and {other!r}" in run(text, "--cluster", "g")[1]
 
 
 def test_names(run):

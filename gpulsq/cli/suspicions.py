@@ -38,7 +38,7 @@ class Totals:
         for end, row in self.ends.items() if self.rows > LEAST_ROWS_BESIDE_TOTAL else ():
             with np.errstate(all="ignore"):
                 others, close = self.sums - row, TOTAL_TOLERANCE * np.abs(row)
-                summed = np.abs(others - row) < close
+                summed = (np.abs(others - row) < close) & (row != 1)  # not a dummy with two ones
                 averaged = np.abs(others / (self.rows - 1) - row) < close
             if 2 * (summed | averaged).sum() > len(row) and 4 * summed.sum() >= len(row):
                 return end
@@ -46,7 +46,7 @@ class Totals:
 
 
 class Spellings:
-    """Labels that differ only in letter case, width or ending: North and north., 7 and 7.0."""
+    """Labels that differ only in case, width, spacing or ending: North and north., 7 and 7.0."""
 
     def __init__(self, column: str) -> None:
         self.column = column
@@ -59,7 +59,8 @@ class Spellings:
     def check(self) -> None:
         firsts: dict[str, str] = {}
         for label in sorted(self.seen):
-            plain = re.sub(r"\.0*$", "", unicodedata.normalize("NFKC", label).casefold()).strip()
+            plain = unicodedata.normalize("NFKC", label).casefold()
+            plain = re.sub(r"\.0*$", "", re.sub(r"[\s\0]+", " ", plain).strip())
             if (first := firsts.setdefault(plain, label)) != label:
                 raise CommandError(
                     Exit.DATA,
