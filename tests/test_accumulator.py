@@ -381,3 +381,12 @@ def test_nist(folder, name):  # noqa: F811
     for row in range(len(A)):
         total.merge(Accumulator().update(A[row : row + 1], b[row : row + 1]))
     assert digits(total.solve().x, certified) >= CEILINGS[name] - 0.2
+
+
+def test_many_targets_that_fit_closely(device, monkeypatch):
+    A = gaussian((64, 7)) + 100
+    b = A @ gaussian((7, 9000), seed=1) + 1e-4 * gaussian((64, 9000), seed=2)
+    monkeypatch.setattr(exact_route, "reduce", None)
+    found, expected = solved(device, fed(device, A, b, cuts=())), gpulsq.solve(A, b, precise=True)
+    assert scaled_error(A, b, found.x, expected.x) < 1e-13
+    assert_allclose(found.rss, expected.rss, rtol=1e-9)

@@ -15,12 +15,11 @@ from gpulsq.solvers import survey
 from gpulsq.solvers.extended import power_of_two
 from gpulsq.solvers.system import System
 from gpulsq.streaming import products
-from gpulsq.streaming.sums import Sums, from_kernel, tally
+from gpulsq.streaming.sums import TARGETS_PER_COLUMN, Sums, from_kernel, tally
 
 # The longest sums whose rounding stays clear of the rank cutoff, sliced and in the kernel.
 SLAB_ROWS, KERNEL_SLAB_ROWS = 512, 2048
 KERNEL_SLABS = 8  # one for each lane
-TARGETS_PER_COLUMN = 4  # at least, in a run of targets, since each run forms A'A again
 KERNEL_WIDTH = 128  # d + k; past it sliced matmuls are the faster
 
 

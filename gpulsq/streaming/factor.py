@@ -127,7 +127,9 @@ def _refine(sums: Sums, problem: Problem, found: Answer, inference: bool) -> Arr
     whitener = found.whitener / units
     # Covariances need the whitener's own digits, but x only a whitener that makes steps converge.
     limit = thresholds.GRAM_ALONE_GAIN_LIMIT if inference else thresholds.PLAIN_PRODUCT_GAIN_LIMIT
-    if (backend.squares(whitener).sum(axis=1) > limit + limits.TRACE_PER_COLUMN * order).any():
+    gain = float(backend.squares(whitener).sum(axis=1).max()) - limits.TRACE_PER_COLUMN * order
+    steps = 1 if gain <= thresholds.GRAM_ALONE_GAIN_LIMIT else limits.REFINEMENT_STEPS
+    if not gain <= limit:
         unused = xp.eye(order) * (xp.arange(order) >= found.rank[:, None, None])
         whitened = products.inner(backend, whitener, products.inner(backend, gram, whitener))
         whitened = rounded(whitened) + backend.gram(roots * found.whitener) + unused
@@ -137,9 +139,9 @@ def _refine(sums: Sums, problem: Problem, found: Answer, inference: bool) -> Arr
 
     def refine_run(run: slice) -> Array:
         x, own = found.x[:, :, run] / units, cross[:, :, run]
-        for step in range(limits.REFINEMENT_STEPS + 1):
+        for step in range(steps + 1):
             gradient = own - products.inner(backend, gram, x)
-            if step < limits.REFINEMENT_STEPS:
+            if step < steps:
                 downhill = rounded(gradient) - x * units * roots * roots * units
                 x = x + whitener @ backend.inner(whitener, downhill)
         found.x[:, :, run] = x * units

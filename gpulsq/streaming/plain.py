@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 from gpulsq.backend.protocol import Array, Backend, Tile
 from gpulsq.doubled import Doubled
-from gpulsq.operand import length
+from gpulsq.operand import cut, length
 from gpulsq.problem import working_type
 from gpulsq.solvers import survey
 from gpulsq.solvers.extended import power_of_two
 from gpulsq.solvers.system import System
 from gpulsq.streaming import limits, products
-from gpulsq.streaming.sums import Sums, from_kernel, tally
+from gpulsq.streaming.sums import TARGETS_PER_COLUMN, Sums, from_kernel, tally
 
 LEAST_ROWS, ROWS_PER_COLUMN = 1024, 8  # in a sample
 # A shorter chunk costs little in doubled precision, unless it has this many numbers.
@@ -53,33 +53,38 @@ def reduce(system: System, plan: Plan | None) -> tuple[Sums, Plan] | None:
         return sums, plan
     steps = range(max(rows // sample_rows, 1), 0, -1)
     step = next(step for step in steps if math.gcd(step, COMMON_PERIODS) == 1)
-    plan = _plan(system, slice(0, rows, step))
-    return (sums, plan) if plan is not None and (sums := _attempt(system, plan)) else None
+    if (found := _plan(system, slice(0, rows, step))) is None:
+        return None
+    plan, sampled = found
+    sums = _checked(system, plan, sampled) if step == 1 else _attempt(system, plan)
+    return (sums, plan) if sums else None
 
 
-def _attempt(system: System, plan: Plan, masked: bool = False) -> Sums | None:
-    # Rows that do not exist need zeroing only if they hold a NaN, and then the sums show it.
-    xp, reader = system.backend.xp, replace(system, masked=masked)
+def _attempt(system: System, plan: Plan) -> Sums | None:
     if not system.gram_kernels():
         runs = system.factor_runs()
     elif plan.shift is plan.slopes is None:
         runs = system.kernel_runs()
     else:
         runs = _runs(system.shape[1], PLANNED_TILE_ROWS)
-    planned = _sums(reader, plan, runs)
+    # Rows that do not exist need zeroing only if they hold a NaN, and then the sums show it.
+    planned = _sums(replace(system, masked=False), plan, runs)
+    if system.masked and not system.backend.xp.isfinite(planned.diagonal()).all():
+        planned = _sums(system, plan, runs)
+    return _checked(system, plan, planned)
+
+
+def _checked(system: System, plan: Plan, planned: Sums) -> Sums | None:
+    """The sums with the plan undone, if they are safe."""
     shifted = _undone(planned, plan._replace(shift=None))
     if _is_delicate(planned, shifted, plan):
         return None
     sums = _undone(shifted, Plan(plan.backend, plan.shift))
     squares = sums.diagonal()
     ordinary = survey.in_range(squares)
-    if ordinary.all() & _is_safe(planned, squares):
-        return sums
-    if not xp.isfinite(squares).all():
-        return _attempt(system, plan, masked=True) if system.masked and not masked else None
-    if (ordinary | (squares == 0)).all() & _is_safe(planned, squares):
-        return sums if _all_zero(system, ~ordinary[0, 1:]) else None
-    return None
+    if not _is_safe(planned, squares) & (ordinary | (squares == 0)).all():
+        return None
+    return sums if ordinary.all() or _all_zero(system, ~ordinary[0, 1:]) else None
 
 
 def _all_zero(system: System, chosen: Array) -> bool:
@@ -168,6 +173,31 @@ def _undone(sums: Sums, plan: Plan) -> Sums:
 
 def _changed(sums: Sums, change: Array) -> Sums:
     """The sums of [M b] + M[:, :c] @ change, for a `change` of c rows."""
+    backend, (_, order, targets) = sums.backend, sums.shape
+    runs = cut(targets, max(TARGETS_PER_COLUMN * order, backend.tile_elements // order))
+    if len(runs) == 1:
+        return _changed_at_once(sums, change)
+    found = Sums.zeros(backend, 1, order, targets, sums.products.high.dtype)
+
+    def fill(run: slice) -> None:
+        own = _of_targets(change, order, run, backend.xp)
+        part = replace(
+            sums,
+            products=sums.products.apply(lambda x: _of_targets(x, order, run, backend.xp)),
+            squares=sums.squares[:, run],
+            scale=_of_targets(sums.scale, order, run, backend.xp),
+        )
+        found.put(slice(0, 1), run, _changed_at_once(part, own))
+
+    backend.each(fill, runs)
+    return found
+
+
+def _of_targets(array: Array, order: int, run: slice, xp: Any) -> Array:
+    return xp.concatenate([array[..., :order], array[..., order:][..., run]], axis=-1)
+
+
+def _changed_at_once(sums: Sums, change: Array) -> Sums:
     backend, xp, order, used = sums.backend, sums.backend.xp, sums.shape[1], len(change)
     norms = xp.sqrt(sums.diagonal()[:, :used, None])
     units = power_of_two(norms, xp)
@@ -219,8 +249,8 @@ def _is_delicate(planned: Sums, shifted: Sums, plan: Plan) -> bool:
     return bool(((shares > limits.DEPENDENT_SHARE) & (shares < limits.LEAST_RSS_SHARE)).any())
 
 
-def _plan(system: System, sample: slice) -> Plan | None:
-    """A plan that is safe for the sample, if there is one."""
+def _plan(system: System, sample: slice) -> tuple[Plan, Sums] | None:
+    """A plan that is safe for the sample, if there is one, and the sample's sums under it."""
     backend, xp, order = system.backend, system.backend.xp, system.shape[2] + 1
     # The shift needs only A. With many targets, the sums take the sample in parts.
     plan = Plan(backend, _shift(backend, system.without_targets().tile(sample)))
@@ -252,9 +282,9 @@ def _plan(system: System, sample: slice) -> Plan | None:
             plan = Plan(backend, plan.shift, replaced, offsets, fitted[1:] if slopes else None)
             planned = _sums(system, plan, runs)
             if _is_safe(planned, squares) and not _is_delicate(planned, shifted, plan):
-                return plan
+                return plan, planned
         return None
-    return plan if _is_safe(shifted, squares) else None
+    return (plan, shifted) if _is_safe(shifted, squares) else None
 
 
 def _shift(backend: Backend, sample: Tile) -> Array | None:
