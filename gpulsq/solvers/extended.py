@@ -52,15 +52,20 @@ class Slices(NamedTuple):
         # Adding and taking away this constant rounds to the slice's grid.
         shift = power_of_two(xp.abs(high).max(axis=axes, keepdims=True), xp)
         shift = shift * (1.5 * 2.0 ** (52 - width) * (1 + 1j if high.dtype.kind == "c" else 1))
-        pieces, remainders = [], [high]
-        for _ in range(count):
-            piece = remainders[-1] + shift
+        pieces, remainders = [], []
+        low = values.low if isinstance(values, Doubled) else None
+        rest = high
+        for depth in range(count):
+            if low is not None and depth == 2:  # the slices have reached the low part
+                total = exact_sum(rest, low)
+                rest, low = total.high, total.low
+            if not left_only:
+                remainders.append(rest if low is None else rest + low)
+            piece = rest + shift
             piece -= shift
             pieces.append(piece)
-            remainders = [*([] if left_only else remainders), remainders[-1] - piece]
-            shift = shift * 2.0**-width
-        if isinstance(values, Doubled):
-            remainders = [remainder + values.low for remainder in remainders]
+            rest, shift = rest - piece, shift * 2.0**-width
+        remainders.append(rest if low is None else rest + low)
         return cls(pieces, remainders)
 
     def product(self, right: "Slices", multiply: Callable[[Array, Array], Array]) -> Doubled:

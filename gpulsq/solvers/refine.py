@@ -44,6 +44,10 @@ def refine(system: System, factorization: Factorization, goal: Goal) -> Refined:
     if goal.always_step:
         need = xp.where((need >= RSS_ONLY) & xp.isfinite(error), 0, need)
     low = steps = None
+    # Past this gain, the noise of doubled precision shows in the last digit of x.
+    past_doubled = system.problem.options.precise and bool(
+        (factorization.gain * thresholds.GRAM_ROUNDING > 1).any()
+    )
 
     while need.size and (level := int(need.min())) != DONE:
         chosen = need == level
@@ -59,7 +63,7 @@ def refine(system: System, factorization: Factorization, goal: Goal) -> Refined:
             low, steps = xp.zeros_like(x), xp.zeros(need.shape, int)
         bits, part = some.bits_given(thresholds.EXTRA_BITS[level]), factorization.select(members)
         before = Doubled(x[columns], low[columns] if bits else xp.zeros_like(x[columns]))
-        gradient, squares_before = some.gradient(before, bits)
+        gradient, squares_before = some.gradient(before, bits, past_doubled)
         coordinates = part.coordinates(backend, gradient)
         step = part.expand(coordinates)
         after = before + step

@@ -256,8 +256,11 @@ class System:
         wanted = extra_bits or (slow and self.shape[3] <= 2 and self.gram_kernels())
         return thresholds.EXTRA_BITS[-1] if wanted and self._gradient_kernels() else extra_bits
 
-    def gradient(self, x: Doubled, extra_bits: int) -> tuple[Array, Array]:
-        """Half the downhill gradient at x, and the rss there, to `extra_bits` beyond double."""
+    def gradient(self, x: Doubled, extra_bits: int, sliced: bool = False) -> tuple[Array, Array]:
+        """Half the downhill gradient at x, and the rss there, to `extra_bits` beyond double.
+
+        `sliced` rules out the kernel, which stops at doubled precision where slices go further.
+        """
 
         def plain(rows: slice) -> tuple[Any, ...]:
             a, residual = self._residual(rows, x.high)
@@ -270,7 +273,7 @@ class System:
 
         if not extra_bits:
             gradient, rss = self.total(plain)
-        elif kernels := self._gradient_kernels():
+        elif not sliced and (kernels := self._gradient_kernels()):
             gradient, rss = self.total(compiled, self.kernel_runs())
         else:
             # Slicing makes many temporaries, so these tiles stay small.
