@@ -93,3 +93,20 @@ def test_a_forced_method_on_windows_in_extreme_units(device, method):
 def test_precise_must_be_a_boolean():
     with pytest.raises(gpulsq.InputTypeError, match="True or False"):
         gpulsq.solve(np.eye(2), np.ones(2), precise="no")
+
+
+@pytest.mark.parametrize("form", ["gaps", "weights"])
+def test_targets_that_keep_few_of_many_rows(device, form):
+    A, B = gaussian((80, 4)), gaussian((80, 24), seed=1)
+    A[:, 0] += 1e3
+    kept = np.argsort(gaussian(B.shape, seed=2), axis=0) < np.arange(24) % 12
+    options = {"missing": "drop"} if form == "gaps" else {"weights": kept * 0.3}
+    B[~kept] = np.nan
+    assert_solves(run(device, gpulsq.solve, A, B, **options), A, B, **options)
+
+
+def test_an_infinity_among_few_rows_is_named(device):
+    A, B = gaussian((80, 4)), np.full((80, 6), np.nan)
+    B[[3, 70]], B[70, 4] = 1, np.inf
+    with pytest.raises(gpulsq.NonFiniteError, match=r"b\[70, 4\]"):
+        call(device, gpulsq.solve, A, B, missing="drop")

@@ -6,7 +6,7 @@ from typing import Any
 from gpulsq.backend.protocol import Array
 from gpulsq.operand import Index, cut, length
 from gpulsq.problem import working_type
-from gpulsq.solvers import ladder, survey, svd, wide
+from gpulsq.solvers import ladder, sparse_members, survey, svd, wide
 from gpulsq.solvers.answer import Answer
 from gpulsq.solvers.factorization import Part
 from gpulsq.solvers.refine import FEW_TARGETS, Goal, refine
@@ -29,12 +29,13 @@ def _targets_at_once(system: System) -> int:
 def solve(system: System, answer: Answer) -> None:
     """Fill in the answer for the system's members."""
 
-    def solve_piece(members: Index) -> None:
-        solve_parts(factorize(system.select(members)), system.select(members), answer)
+    def solve_piece(piece: System) -> None:
+        solve_parts(factorize(piece), piece, answer)
 
-    system = _solve_fused(system, answer)
-    if system.shape[0]:
-        system.backend.each(solve_piece, pieces(system))
+    left = _solve_fused(system, answer)
+    systems = [system] if left is system else sparse_members.split_off(left)
+    work = [some.select(run) for some in systems if some.shape[0] for run in pieces(some)]
+    system.backend.each(solve_piece, work)
 
 
 def _solve_fused(system: System, answer: Answer) -> System:
