@@ -22,8 +22,9 @@ except ModuleNotFoundError as error:
 from gpulsq.backend.devices import as_array, backend_of, deliver
 from gpulsq.backend.protocol import Array
 from gpulsq.errors import InputError, InputTypeError, NonFiniteError
+from gpulsq.regression.arrays import on_host
 from gpulsq.regression.ridge import fixed
-from gpulsq.regression.ridge.data import Regression, on_host, penalties
+from gpulsq.regression.ridge.data import Regression, penalties
 from gpulsq.regression.ridge.path import predict
 from gpulsq.regression.ridge.search import Search
 
@@ -88,8 +89,6 @@ class _Linear(MultiOutputMixin, RegressorMixin, BaseEstimator):
         validate_data(
             self, X if hasattr(X, "columns") else array, reset=False, skip_check_array=True
         )
-        if isinstance(array, np.ma.MaskedArray):
-            array = np.ma.filled(array.astype(np.result_type(array, np.float32)), np.nan)
         found, backend = predict(array, self.coef_.T, self.intercept_), backend_of(array)
         with backend.session():
             # A NaN or an infinity in X shows in its row's predictions, which are fewer to check.

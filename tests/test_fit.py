@@ -14,6 +14,7 @@ import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpulsq import InputError, InputTypeError, NonFiniteError, ShapeError
+from gpulsq.regression import model, rows
 from gpulsq.regression.fit import fit
 
 RANDOM = np.random.default_rng(0)
@@ -89,6 +90,130 @@ def test_nulls_in_a_formula(make):
     assert_allclose(found.stderr[:, 0], fit("y ~ g + a", complete).stderr)
     assert_array_equal(np.isnan(found.resid[:, 0]).nonzero()[0], [3, 5])
     assert np.isnan(found.predict(frame)[3]).all()
+
+
+@pytest.mark.parametrize(
+    "term", ["center(a)", "scale(a)", "standardize(a)", "I(a > 0)", "np.where(a < 0, 1, 3)"]
+)
+def test_a_null_under_a_transform_costs_its_own_row(make, term):
+    frame = make(a=with_gap("a", 4))
+    found = fit(f"y ~ b + {term}", frame, missing="drop")
+    expected = fit(f"y ~ b + {term}", pd.DataFrame(COLUMNS).drop(4))
+    assert found.nobs == N - 1
+    assert_allclose(found.coef, expected.coef)
+    assert_allclose(found.predict(frame[:6]), np.insert(expected.fitted[:5], 4, np.nan))
+
+
+def test_a_formula_may_see_to_its_own_nulls(make):
+    frame = make(a=with_gap("a", 4))
+    assert fit("y ~ I(a.fillna(0) > 0)", frame).nobs == N
+    with pytest.raises(InputError, match="No row has a value"):
+        fit("y ~ I(a - np.mean(a.to_numpy()))", frame, missing="drop")
+    assert_array_equal(fit("y + z ~ b", make(z=[np.nan] * N), missing="drop").nobs, [N, 0])
+
+
+def test_a_gap_in_a_formula_is_blamed_on_its_own_term(make):
+    with pytest.raises(NonFiniteError, match=r"X\[3, 1\], in the column 'g\["):
+        fit("y ~ a + g", make(g=with_gap("g", 3)))
+    with pytest.raises(NonFiniteError, match=r"in the column 'np.log\(a\)'"):
+        fit("y ~ b + C(g) + np.log(a)", make())
+
+
+def test_a_formula_means_the_same_in_each_library():
+    columns = COLUMNS | {"flag": COLUMNS["a"] > 0, "g": COLUMNS["g"][::-1]}
+    frames = [pd.DataFrame(columns), pl.DataFrame(columns)]
+    frames += [
+        frames[0].astype({"g": pd.CategoricalDtype(["absent", "north", "south", "west"])}),
+        frames[1].cast({"g": pl.Categorical, "b": pl.Decimal(10, 2)}),
+        frames[1].cast({"g": pl.Enum(["absent", "north", "south", "west"])}),
+    ]
+    expected = fit("y ~ b + g + flag", frames[0])
+    for frame in frames:
+        found = fit("y ~ b + g + flag", frame)
+        assert found.terms == expected.terms
+        assert_allclose(found.stderr, expected.stderr)
+        assert_allclose(expected.predict(frame), expected.fitted)
+
+
+def test_dates_in_a_formula(make):
+    frame = make(day=np.datetime64("2020-01-01", "ms") + np.arange(N) % 3)
+    with pytest.raises(InputTypeError, match="'day' holds dates"):
+        fit("y ~ day", frame)
+    assert fit("y ~ C(day)", frame).rank == 3
+
+
+def test_a_dot_is_the_columns_that_nothing_names(make):
+    assert fit("y ~ .", make("a", "y", "w", "b"), weights="w").terms == ["intercept", "a", "b"]
+
+
+def test_columns_named_by_numbers():
+    frame, expected = pd.DataFrame(np.c_[X, Y[:, 0]]), fit(X, Y[:, 0])
+    for found in (fit(frame, 2), fit([0, 1], 2, data=frame)):
+        assert_allclose(found.t_test({1: 1}).effect, expected.coef[2])
+        options = {"interval": "prediction", "weights": 2}
+        assert_allclose(found.predict(frame, **options), expected.predict(X, **options))
+    with pytest.raises(ShapeError):
+        fit(frame, [0, 1, 1, 0])
+
+
+def test_groups_take_one_column(make):
+    with pytest.raises(ShapeError, match="Combine several"):
+        fit("y ~ a", make(), groups=["g", "firm"])
+
+
+@pytest.mark.parametrize("cov", ["classical", "HC1", "HC1, not kept"])
+@pytest.mark.parametrize(
+    ("designs", "targets", "new"),
+    [
+        ((), (), (4,)),
+        ((1,), (3,), (3,)),
+        ((1,), (3,), (2, 1)),
+        ((2, 1), (2, 3), (3,)),
+        ((1, 3), (2, 3), (4, 2, 1)),
+        ((3,), (3,), (2, 3)),
+    ],
+    ids=str,
+)
+def test_predict_broadcasts_a_stack_of_new_rows(device, monkeypatch, cov, designs, targets, new):
+    if cov.endswith("not kept"):
+        for module in (model, rows):
+            monkeypatch.setattr(module, "KEPT_MEAT", 1)
+    random, cov = np.random.default_rng(1), cov.split(",")[0]
+    a, b = random.normal(size=(*designs, 20, 2)), random.normal(size=(*targets, 20, 2))
+    batch, at = np.broadcast_shapes(targets, new), random.normal(size=(*new, 5, 2))
+    whole = fit(device.put(a), device.put(b), cov=cov)
+    found = whole.predict(device.put(at), interval="prediction")
+    assert_allclose(device.get(whole.predict(at)), device.get(found.mean))
+    a, b, at = (np.broadcast_to(some, batch + some.shape[-2:]) for some in (a, b, at))
+    for place in np.ndindex(batch):
+        expected = fit(a[place], b[place], cov=cov).predict(at[place], interval="prediction")
+        assert_allclose([device.get(part)[place] for part in found], expected)
+
+
+def test_intervals_reread_the_rows_once_for_each_run_of_targets(monkeypatch):
+    for module in (model, rows):
+        monkeypatch.setattr(module, "KEPT_MEAT", 1)
+    found, passes, meat = fit(X, Y, cov="HC0"), [], rows.Rows.meat
+    monkeypatch.setattr(rows.Rows, "meat", lambda *given: passes.append(1) or meat(*given))
+    found.predict(np.zeros((100_000, 2)), interval="confidence")
+    assert len(passes) == 2
+
+
+@pytest.mark.parametrize("cov", ["classical", "HC1"])
+@pytest.mark.parametrize("dtype", ["f", "d"])
+def test_rounding_in_an_exact_fit_is_not_tested(device, cov, dtype):
+    a = np.c_[np.round(100 * X[:, 0]), X[:, 1]].astype(dtype)
+    y = np.c_[np.full(N, 0.1), 2 * a[:, 0], Y[:, 0]].astype(dtype)
+    found = fit(device.put(a), device.put(y), cov=cov)
+    untested = [[False, True, False], [True, False, False], [True, True, False]]
+    assert_array_equal(np.isnan(device.get(found.pvalues)), untested)
+    assert_array_equal(np.isnan(device.get(found.t_test("x1").pvalues)), untested[2])
+    assert_array_equal(np.isnan(device.get(found.f_test("x1").pvalue)), untested[2])
+    assert "the fit is exact" in str(found.summary())
+
+
+def test_faint_noise_on_a_large_offset_is_still_tested():
+    assert_allclose(fit(X, 1e12 + Y).pvalues[1:], fit(X, Y).pvalues[1:], rtol=1e-2)
 
 
 def test_a_formula_keeps_rows_in_place_under_a_repeated_index():

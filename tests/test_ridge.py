@@ -6,6 +6,8 @@ import tracemalloc
 
 import mpmath
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
 
 from gpulsq.errors import InputError, InputTypeError, NonFiniteError, ShapeError
@@ -283,7 +285,7 @@ def test_non_finite_entries_are_named(device, shape, cv, name, at):
     [
         ({"alphas": [1, -1]}, InputError, "not negative"),
         ({"alphas": []}, ShapeError, "list of penalties"),
-        ({"X": np.ones(6)}, ShapeError, "one column"),
+        ({"X": np.ones((1, 6, 2))}, ShapeError, r"must be \(n, d\)"),
         ({"X": np.ones((6, 2), complex)}, InputTypeError, "complex"),
         ({"y": np.ones(5)}, ShapeError, "y has shape"),
         ({"y": np.arange(6) * 1e200}, NonFiniteError, "overflow"),
@@ -310,3 +312,54 @@ def test_shapes():
     assert ridge_cv(X, y[:, :0], [1, 2]).errors.shape == (2, 0)
     with pytest.raises(ShapeError, match="2 columns"):
         found.predict(X[:, :1])
+
+
+@pytest.mark.parametrize("library", [pd, pl], ids=["pandas", "polars"])
+def test_frames_keep_and_match_their_names(library):
+    X, y, w = random_data(24, 2, 2)
+    run = np.repeat(list("pqr"), 8).tolist()
+    columns = {"a": X[:, 0], "y": y[:, 0], "b": X[:, 1], "z": y[:, 1], "w": w, "run": run}
+    frame, expected = library.DataFrame(columns), ridge_cv(X, y, ALPHAS, weights=w, cv=run)
+    named = {"weights": "w", "cv": "run"}
+    for found in (
+        ridge_cv(frame, ["y", "z"], ALPHAS, **named),
+        ridge_cv(["a", "b"], ["y", "z"], ALPHAS, data=frame, **named),
+        ridge_cv("y + z ~ a + b", frame, ALPHAS, **named),
+        ridge_cv(frame[["a", "b"]], frame[["y", "z"]], ALPHAS, weights=frame["w"], cv=frame["run"]),
+    ):
+        assert (found.terms, found.targets) == (["a", "b"], ["y", "z"])
+        np.testing.assert_allclose(found.errors, expected.errors)
+        np.testing.assert_allclose(found.predict(frame[["b", "w", "a"]]), expected.predict(X))
+    assert (expected.terms, expected.targets) == (["x0", "x1"], ["y0", "y1"])
+    single = ridge_cv(frame["a"], frame["y"], ALPHAS)
+    np.testing.assert_allclose(single.coef, ridge_cv(X[:, :1], y[:, 0], ALPHAS).coef)
+    with pytest.raises(NonFiniteError, match="in the column 'b'"):
+        ridge_cv(["a", "b"], "y", 1, data=library.DataFrame(columns | {"b": X[:, 1] * np.nan}))
+
+
+@pytest.mark.parametrize("name", ["y", "weights", "cv"])
+def test_indexes_must_agree(name):
+    frame = pd.DataFrame(np.arange(1.0, 13).reshape(6, 2))
+    with pytest.raises(InputError, match=f"indexes of X and {name} differ"):
+        ridge_cv(frame, alphas=1, **{"y": frame[0]} | {name: frame[1][::-1]})
+
+
+def test_predict_never_uses_a_masked_entry():
+    X, y, _ = random_data(9, 2, 1)
+    found = ridge_cv(X, y[:, 0], 1).predict(np.ma.masked_array(X, X[3, 1] == X))
+    assert np.isnan(found).nonzero()[0].tolist() == [3]
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize("targets", [2, 70])
+def test_a_well_conditioned_wide_design_is_never_rotated(device, monkeypatch, targets, intercept):
+    monkeypatch.setattr(spectrum, "graded_svd", None)
+    X, y, w = random_data(12, 60, targets)
+    folds, alphas = by_label(np.arange(12) // 4), [1e-3, 10.0]
+    inputs = device.put(X + 1e4 * intercept), device.put(y), alphas
+    found = ridge_cv(*inputs, intercept=intercept, weights=device.put(w), cv=3, per_target=False)
+    errors = brute_errors(X, y, w, alphas, folds, intercept)
+    np.testing.assert_allclose(device.get(found.errors), errors, rtol=1e-9)
+    coef, level = refit(X, y, w, alphas[errors.sum(axis=1).argmin()], intercept)
+    np.testing.assert_allclose(device.get(found.coef), coef, atol=1e-9)
+    np.testing.assert_allclose(device.get(found.predict(inputs[0])), X @ coef + level, atol=1e-8)

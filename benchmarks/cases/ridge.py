@@ -124,6 +124,14 @@ CASES = [
         path_flops,
         (Target(2, ("scikit-learn",)),),
     ),
+    Case(
+        "ridge_cv 300 x 10,000, 2 targets, 20 penalties",
+        many_targets,
+        (2, 300, 10_000),
+        (20, 30, 200),
+        (ours, estimator("scikit-learn", "RidgeCV", alphas=ALPHAS, alpha_per_target=True)),
+        path_flops,
+    ),
 ]
 
 GPU_CASES = [

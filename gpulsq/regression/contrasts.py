@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from gpulsq.backend.devices import backend_of
 from gpulsq.backend.protocol import Array
 from gpulsq.errors import InputError, ShapeError
-from gpulsq.problem import numeric_array
 from gpulsq.regression import distributions, inference
+from gpulsq.regression.arrays import on_host, real_array
 from gpulsq.regression.layout import Layout
 from gpulsq.regression.model import Model
 
@@ -36,19 +35,18 @@ class FTest:
 
 
 def _host(value: Any, name: str) -> np.ndarray:
-    array = numeric_array(value, name)
-    array = backend_of(array).to_host(array)
-    if array.dtype.kind == "c" or not np.isfinite(array).all():
-        raise InputError(f"{name} must hold finite real numbers.")
+    array = on_host(real_array(value, name))
+    if not np.isfinite(array).all():
+        raise InputError(f"{name} must hold finite numbers.")
     return array.astype(float)
 
 
 def _row(contrast: Any, terms: tuple[str, ...]) -> np.ndarray:
     row = np.zeros(len(terms))
     for name, weight in ({contrast: 1} if isinstance(contrast, str) else contrast).items():
-        if name not in terms:
+        if str(name) not in terms:
             raise InputError(f"The contrast names {name!r}, but the terms are {list(terms)}.")
-        row[terms.index(name)] = weight
+        row[terms.index(str(name))] = weight
     return row
 
 
@@ -76,7 +74,7 @@ def t_test(
     xp = model.estimates.backend.xp
     matrix = xp.asarray(matrix)[None]
     effect, stderr = matrix @ model.estimates.coef, model.errors_of(matrix)
-    t = (effect - xp.asarray(values)) / stderr
+    t = model.tvalues(effect - xp.asarray(values), stderr, matrix @ model.estimates.whitener)
     margin = distributions.critical_value(level, model.df_t) * stderr
     p = distributions.two_sided(t, model.df_t)
     parts = (effect, stderr, t, p, effect - margin, effect + margin)
@@ -92,8 +90,11 @@ def f_test(model: Model, layout: Layout, matrix: Array, values: Array) -> FTest:
         raise InputError("The contrasts are linearly dependent. Leave out the redundant ones.")
     matrix = xp.asarray(matrix)[None]
     departures = matrix @ e.coef - xp.asarray(values)
-    total = model.wald(*inference.whitened_hypothesis(matrix @ e.whitener, departures))
+    loadings = matrix @ e.whitener
+    total = model.wald(*inference.whitened_hypothesis(loadings, departures))
     known = inference.estimable(matrix, e.null, model.itemsize).all(axis=1)
+    if (rounding := model.is_rounding(departures, loadings)) is not None:
+        known = known & ~rounding.all(axis=1)
     f = xp.where(known, total / count, xp.nan)
     p = distributions.f_tail(f, count, model.df_denom[:, None])
     df_denom = layout.shaped(model.df_denom, np.float64, per_problem=True)

@@ -24,6 +24,16 @@ class Names(NamedTuple):
     rolling: bool = False
     library: str | None = None  # that the frames came from
 
+    def of_targets(self, count: int | None) -> list[str]:
+        """`count` is None for one target that came as a vector."""
+        if self.targets is not None:
+            return list(self.targets)
+        return ["y"] if count is None else [f"y{target}" for target in range(count)]
+
+
+def default_terms(columns: int, intercept: bool) -> tuple[str, ...]:
+    return ("intercept",) * intercept + tuple(f"x{j}" for j in range(columns - intercept))
+
 
 class Robust(NamedTuple):
     """A covariance P meat P', where P is the whitener."""

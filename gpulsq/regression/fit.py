@@ -1,6 +1,5 @@
 """The entry point: solve, and gather what the statistics need."""
 
-import re
 from typing import Any
 
 import numpy as np
@@ -9,12 +8,12 @@ from gpulsq.backend.protocol import Array
 from gpulsq.batch import groups as grouped
 from gpulsq.batch import stacks, windows
 from gpulsq.batch.labels import group_rows
-from gpulsq.errors import InputError, InputTypeError, NonFiniteError, ShapeError
+from gpulsq.errors import InputError, InputTypeError
 from gpulsq.problem import Options, Problem
 from gpulsq.regression.clusters import codes_of
 from gpulsq.regression.estimates import Estimates, Names, find_constant, first_term
 from gpulsq.regression.hac import check_lags
-from gpulsq.regression.inputs import Inputs, read_inputs
+from gpulsq.regression.inputs import Inputs, errors_in_terms_of, read_inputs
 from gpulsq.regression.layout import Layout
 from gpulsq.regression.pieces import Spans
 from gpulsq.regression.results import Fit
@@ -83,7 +82,7 @@ def fit(
     if min_rows is not None and window is None:
         raise InputError("min_rows applies only with window=.")
     inputs = read_inputs(X, y, data, weights, cluster, groups, bool(intercept))
-    try:
+    with errors_in_terms_of(inputs.names):
         problem = Problem(*inputs[:3], options, device, intercept=inputs.intercept, inference=True)
         check_lags(lags, kind, problem.rows)
         with problem.backend.session(problem.order):
@@ -93,8 +92,6 @@ def fit(
             rows = Rows(problem, estimates, spans, kind, lags, clusters)
             robust = None if kind == "classical" else rows.robust()
             at_home = estimates.moved(rows.home)
-    except (NonFiniteError, ShapeError) as error:
-        raise type(error)(_in_these_terms(str(error), inputs.names)) from None
     layout = Layout.of_stack(problem)
     if spans is None:
         with at_home.backend.session():
@@ -147,14 +144,3 @@ def _estimates(problem: Problem, answer: Answer, totals: Totals) -> Estimates:
 
 def _cluster_codes(labels: Any, problem: Problem) -> Array:
     return codes_of(group_rows(labels, problem.rows, problem.backend, "cluster"), problem.backend)
-
-
-def _in_these_terms(message: str, names: Names) -> str:
-    """The solver's messages speak of A and b."""
-    message = re.sub(r"\bsolve_(groups|rolling) takes", "A fit by groups or windows takes", message)
-    message = re.sub(r"\bA(?=\[| has| is| of)", "X", re.sub(r"\bb\b", "y", message))
-    if at := re.match(r"([Xy])\[(\d+)(?:, (\d+))?\]", message):
-        columns = names.features if at[1] == "X" else names.targets
-        if columns is not None:
-            return f"{at[0]}, in the column {columns[int(at[3] or 0)]!r},{message[at.end() :]}"
-    return message

@@ -1,16 +1,18 @@
-"""From the many ways of calling `fit` to arrays and names."""
+"""From the many ways of calling `fit` and `ridge_cv` to arrays and names."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpulsq.backend.devices import as_array
 from gpulsq.backend.protocol import Array
-from gpulsq.errors import InputError, InputTypeError, ShapeError
-from gpulsq.problem import numeric_array
+from gpulsq.errors import InputError, InputTypeError, NonFiniteError, ShapeError
 from gpulsq.regression import formula, frames
-from gpulsq.regression.estimates import Names
-from gpulsq.regression.summaries import default_terms
+from gpulsq.regression.arrays import real_array
+from gpulsq.regression.estimates import Names, default_terms
 
 
 class Inputs(NamedTuple):
@@ -23,17 +25,31 @@ class Inputs(NamedTuple):
     names: Names
 
 
-def _are_names(value: Any) -> bool:
-    return isinstance(value, list | tuple) and all(isinstance(v, str) for v in value or [None])
-
-
-class _Reader:
+class Reader:
     """Reads arguments that may name columns of `frame`, and notes the columns and indexes used."""
 
     def __init__(self, frame: Any, name: str) -> None:
-        self.frame = frame
+        self.frame: Any = frame if frames.is_frame(frame) else None
         self.used: set[Any] = set()
         self.indexed: dict[str, Any] = {name: frame}
+
+    def are_names(self, value: Any) -> bool:
+        """Numbers are names only if the frame has them, and they are too few to be a column."""
+        if not isinstance(value, list | tuple) or not value:
+            return False
+        if all(isinstance(name, str) for name in value):
+            return True
+        if self.frame is None or len(value) == len(self.frame):
+            return False
+        return all(map(self.is_name, value)) and len(set(value)) == len(value)
+
+    def is_name(self, value: Any) -> bool:
+        if self.frame is not None and isinstance(value, int) and not isinstance(value, bool):
+            return value in self.frame.columns
+        return isinstance(value, str)
+
+    def unused(self) -> tuple[Any, ...]:
+        return tuple(column for column in self.frame.columns if column not in self.used)
 
     def claim(self, columns: Any, name: str) -> None:
         if self.frame is None:
@@ -42,7 +58,7 @@ class _Reader:
         self.used.update(columns)
 
     def wrap(self, value: Any, name: str) -> Any:
-        if isinstance(value, str):
+        if self.is_name(value):
             self.claim([value], name)
             return self.frame.get_column(value)
         wrapped = self.indexed[name] = frames.wrap(value, name)
@@ -50,34 +66,30 @@ class _Reader:
 
     def numbers(self, value: Any, name: str) -> tuple[Array, tuple[Any, ...] | None]:
         """The array, and the names of its columns if they have any."""
-        if _are_names(value):
+        if self.are_names(value):
             self.claim(value, name)
             return frames.matrix(self.frame, value, name), tuple(value)
         wrapped = self.wrap(value, name)
         if wrapped is None:
-            array, columns = numeric_array(value, name), None
+            array, columns = real_array(value, name), None
         elif frames.is_frame(wrapped):
             array, columns = frames.matrix(wrapped, wrapped.columns, name), tuple(wrapped.columns)
         else:
             array = frames.vector(wrapped, name)
             columns = None if wrapped.name in (None, "") else (wrapped.name,)
-        if array.dtype.kind == "c":
-            raise InputTypeError(
-                f"{name} is complex, and the statistics of fit are those of real data. Use "
-                "gpulsq.solve for the coefficients."
-            )
         return array, columns
 
     def labels(self, value: Any, name: str) -> Any:
         wrapped = self.wrap(value, name)
-        if frames.is_frame(wrapped):
-            raise ShapeError(f"{name} must be one column of labels, not a frame.")
+        several = self.frame is not None and self.are_names(value) and len(value) < len(self.frame)
+        if frames.is_frame(wrapped) or (several and set(value) <= set(self.frame.columns)):
+            raise ShapeError(f"{name} must be one column of labels. Combine several into one.")
         return value if wrapped is None else frames.labels(wrapped, name)
 
     def clusters(self, value: Any) -> tuple[Any, ...]:
         if value is None:
             return ()
-        wrapped, ways = None if isinstance(value, str) else self.wrap(value, "cluster"), [value]
+        wrapped, ways = None if self.is_name(value) else self.wrap(value, "cluster"), [value]
         if wrapped is not None and frames.is_frame(wrapped):
             ways = [wrapped.get_column(column) for column in wrapped.columns]
         elif isinstance(value, list | tuple):
@@ -103,7 +115,14 @@ def _is_sequence(value: Any) -> bool:
 
 
 def read_inputs(
-    X: Any, y: Any, data: Any, weights: Any, cluster: Any, groups: Any, intercept: bool
+    X: Any,
+    y: Any,
+    data: Any,
+    weights: Any,
+    cluster: Any,
+    groups: Any,
+    intercept: bool,
+    groups_name: str = "groups",
 ) -> Inputs:
     is_formula = isinstance(X, str)
     if is_formula and (y is None) == (data is None):
@@ -116,14 +135,14 @@ def read_inputs(
     frame = frames.wrap(given, name)
     if name == "data" and not frames.is_frame(frame):
         raise InputTypeError(f"The data must be a data frame, not {type(given).__name__}.")
-    reader = _Reader(frame if frames.is_frame(frame) else None, name)
+    reader = Reader(frame, name)
 
     weights = None if weights is None else reader.numbers(weights, "weights")[0]
-    clusters, groups = reader.clusters(cluster), reader.labels(groups, "groups")
+    clusters, groups = reader.clusters(cluster), reader.labels(groups, groups_name)
     features: tuple[Any, ...] | None
     targets: tuple[Any, ...] | None
     if is_formula:
-        right, left = formula.designs(X, frame, intercept)
+        right, left = formula.designs(X, frame, intercept, reader.unused())
         X, features, intercept, spec = right
         targets = tuple(name for target in left for name in target.names)
         y = np.hstack([target.values for target in left])
@@ -131,7 +150,7 @@ def read_inputs(
     else:
         (y, targets), spec = reader.numbers(y, "y"), None
         if name == "X" and reader.frame is not None:
-            features = tuple(column for column in frame.columns if column not in reader.used)
+            features = reader.unused()
             X = frames.matrix(frame, features, "X")
         else:
             X, features = reader.numbers(X, "X")
@@ -153,3 +172,34 @@ def read_inputs(
     targets = None if targets is None else tuple(map(str, targets))
     names = Names(terms, targets, features=features, formula=spec, library=library)
     return Inputs(X, y, weights, clusters, groups, intercept, names)
+
+
+def new_rows(X: Any, names: Names, columns: int) -> Array:
+    """The rows to predict at, without any intercept. A frame's columns are matched by name."""
+    wrapped = frames.wrap(X, "X")
+    if frames.is_frame(wrapped) and names.formula is not None:
+        return formula.evaluate(names.formula, wrapped).values
+    if frames.is_frame(wrapped):
+        features = wrapped.columns if names.features is None else names.features
+        return frames.matrix(wrapped, features, "X")
+    if isinstance(X, dict):
+        raise InputTypeError("X is a dict. Pass a data frame, as in pandas.DataFrame(X).")
+    X = real_array(X if wrapped is None else frames.vector(wrapped, "X"), "X")
+    return X[:, None] if X.ndim == 1 and columns == 1 else X
+
+
+@contextmanager
+def errors_in_terms_of(names: Names) -> Iterator[None]:
+    """The solver's messages speak of A and b, and number their columns."""
+    try:
+        yield
+    except (NonFiniteError, ShapeError) as error:
+        text = re.sub(
+            r"\bsolve_(groups|rolling) takes", "A fit by groups or windows takes", str(error)
+        )
+        text = re.sub(r"\bA(?=\[| has| is| of)", "X", re.sub(r"\bb\b", "y", text))
+        if at := re.match(r"([Xy])\[(\d+)(?:, (\d+))?\]", text):
+            columns = names.features if at[1] == "X" else names.targets
+            if columns is not None:
+                text = f"{at[0]}, in the column {columns[int(at[3] or 0)]!r},{text[at.end() :]}"
+        raise type(error)(text) from None

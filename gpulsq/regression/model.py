@@ -1,10 +1,12 @@
 """A fitted model in the solver's layout, with whichever covariance was asked for."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from gpulsq import thresholds
+from gpulsq.backend.devices import backend_of
 from gpulsq.backend.protocol import Array
 from gpulsq.errors import InputError
 from gpulsq.operand import Index, cut
@@ -15,6 +17,16 @@ if TYPE_CHECKING:
     from gpulsq.regression.rows import Rows
 
 EVERY = slice(None)
+# A fit that leaves more than this share of the total sum of squares is not examined for exactness.
+INEXACT_SHARE = 1e-8
+
+
+def pick(values: Array, members: Index, targets: Array | None) -> Array:
+    """Some members of (m, ..., k) values: with all targets, or with `targets` (members, k')."""
+    if targets is None:
+        return values[members]
+    xp = backend_of(values).xp
+    return xp.moveaxis(xp.moveaxis(values, -1, 1)[members[:, None], targets], 1, -1)
 
 
 @dataclass
@@ -57,44 +69,82 @@ class Model:
         known = xp.where(self.identified, 1.0, xp.nan)[:, :, None]
         if self.robust is not None:
             return self.robust.stderr * known
-        return self._classical(e.whitener, EVERY, known)
+        return self._classical(e.whitener, known)
 
-    def _classical(self, loadings: Array, members: Index, known: Array) -> Array:
+    def _classical(
+        self, loadings: Array, known: Array, members: Index = EVERY, targets: Array | None = None
+    ) -> Array:
         e = self.estimates
         meat = None if e.shrinkage is None else e.shrinkage[members][:, None]
         unit = inference.standard_errors(loadings, meat) * known
-        return unit * e.backend.xp.sqrt(e.sigma2[members])[:, None, :]
+        return unit * e.backend.xp.sqrt(pick(e.sigma2, members, targets))[:, None, :]
 
-    def errors_of(self, combinations: Array, members: Index = EVERY) -> Array:
-        """(m, q, k): the standard errors of combinations (m or 1, q, d) of the coefficients."""
+    def errors_of(
+        self, combinations: Array, members: Index = EVERY, targets: Array | None = None
+    ) -> Array:
+        """(m, q, k): the standard errors of combinations (m or 1, q, d) of the coefficients.
+
+        `targets` is as in `pick`, and needs a model that holds all its meat: see `parts`.
+        """
         e, xp = self.estimates, self.estimates.backend.xp
         known = inference.estimable(combinations, e.null[members], self.itemsize)
         known, loadings = xp.where(known, 1.0, xp.nan), combinations @ e.whitener[members]
         if self.robust is None:
-            return self._classical(loadings, members, known)
+            return self._classical(loadings, known, members, targets)
         blind = None if self.robust.blind is None else self.robust.blind[members]
+        own = members if targets is None else (members[:, None], targets)
         return known * self.over_targets(
-            lambda meat, _: inference.standard_errors(loadings, meat[members], blind)
+            lambda meat, _: inference.standard_errors(loadings, meat[own], blind)
         )
+
+    def tvalues(self, departures: Array, stderr: Array, loadings: Array) -> Array:
+        """(m, q, k), for combinations with these loadings (m, q, d)."""
+        xp, rounding = self.estimates.backend.xp, self.is_rounding(departures, loadings)
+        t = departures / stderr
+        return t if rounding is None else xp.where(rounding, xp.nan, t)
+
+    def is_rounding(self, departures: Array, loadings: Array) -> Array | None:
+        """Where a departure and the residuals are both rounding alone; None for nowhere.
+
+        Their ratio follows no t law, and often looks significant.
+        """
+        e, xp = self.estimates, self.estimates.backend.xp
+        if not ((e.rss <= INEXACT_SHARE * e.tss) | (e.tss == 0)).any():
+            return None
+        units = inference.standard_errors(e.whitener, None)
+        # About |y|^2: the spread, and the part of the fit that each term alone can give.
+        size = e.tss + e.backend.squares(xp.where(units > 0, e.coef / units, 0.0))
+        exact = e.rss <= thresholds.GRAM_ROUNDING**2 * size
+        floor = thresholds.TOLERANCE["double"] * xp.sqrt(size)[:, None]
+        floor = floor * inference.standard_errors(loadings, None)
+        return exact[:, None] & (xp.abs(departures) <= floor)
+
+    def _target_runs(self) -> list[slice]:
+        members, columns, targets = self.estimates.coef.shape
+        return cut(targets, KEPT_MEAT // max(1, members * columns**2))
+
+    def parts(self, whole: bool = False) -> Iterator[tuple[slice, "Model"]]:
+        """Runs of targets, or the `whole` as one, each with a model that holds any robust meat."""
+        e, robust, every = self.estimates, self.robust, slice(0, self.estimates.coef.shape[2])
+        if robust is None or robust.meat is not None:
+            yield every, self
+            return
+        rows = self.need_rows("The robust covariance of so many targets")
+        rows.verify()
+        for run in [every] if whole else self._target_runs():
+            some = replace(e, coef=e.coef[:, :, run], rss=e.rss[:, run], tss=e.tss[:, run])
+            kept = robust._replace(stderr=robust.stderr[:, :, run], meat=rows.meat(run))
+            yield run, replace(self, estimates=some, robust=kept)
 
     def over_targets(self, work: Callable[[Array, slice], Array]) -> Array:
         """`work(meat, targets)` on runs of targets, with its results joined on their last axis."""
         e, xp = self.estimates, self.estimates.backend.xp
-        members, columns, targets = e.coef.shape
-        if self.robust is not None and self.robust.meat is not None:
-            return work(self.robust.meat, slice(0, targets))
-        if self.robust is not None:
-            self.need_rows("The robust covariance of so many targets").verify()
-        parts = []
-        for run in cut(targets, KEPT_MEAT // max(1, members * columns**2)):
-            if self.robust is None:
-                shape = xp.eye(columns) if e.shrinkage is None else e.shrinkage[:, None]
-                meat = shape * e.sigma2[:, run, None, None]
-            else:
-                assert self.rows is not None
-                meat = self.rows.meat(run)
-            parts.append(work(meat, run))
-        return xp.concatenate(parts, axis=-1)
+        if self.robust is None:
+            shape = xp.eye(e.coef.shape[1]) if e.shrinkage is None else e.shrinkage[:, None]
+            found = [work(shape * e.sigma2[:, run, None, None], run) for run in self._target_runs()]
+        else:
+            found = [work(part.robust and part.robust.meat, run) for run, part in self.parts()]
+        return found[0] if len(found) == 1 else xp.concatenate(found, axis=-1)
 
     def covariance(self) -> Array:
         """(m, d, d, k)."""

@@ -6,9 +6,9 @@ import numpy as np
 
 from gpulsq.errors import InputError
 from gpulsq.regression import frames
+from gpulsq.regression.arrays import on_host
 from gpulsq.regression.sandwich import LEVERAGE_MARGIN
 from gpulsq.regression.summary import printable
-from gpulsq.regression.tidy import on_host
 
 if TYPE_CHECKING:
     from gpulsq.regression.results import Fit

@@ -1,22 +1,27 @@
 """Predictions at new rows, and their intervals."""
 
+import math
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpulsq.backend.devices import backend_of
 from gpulsq.backend.protocol import Array, Backend
 from gpulsq.batch.labels import group_rows
-from gpulsq.errors import InputError, InputTypeError, ShapeError
-from gpulsq.operand import cut
-from gpulsq.problem import FLOAT64, numeric_array
-from gpulsq.regression import distributions, formula, frames
+from gpulsq.errors import InputError, ShapeError
+from gpulsq.operand import Index, Operand, cut, length, within
+from gpulsq.problem import FLOAT64
+from gpulsq.regression import distributions, frames
+from gpulsq.regression.arrays import on_host
 from gpulsq.regression.clusters import codes_of
 from gpulsq.regression.estimates import Names
+from gpulsq.regression.inputs import Reader, new_rows
 from gpulsq.regression.layout import Layout
-from gpulsq.regression.model import EVERY, Model
+from gpulsq.regression.model import Model, pick
 
 INTERVALS = (None, "confidence", "prediction")
+LEAST_ROWS = 16  # in a block, so that its product is a matmul
 
 
 class Interval(NamedTuple):
@@ -25,6 +30,14 @@ class Interval(NamedTuple):
     mean: Array
     lower: Array
     upper: Array
+
+
+class _Pairing(NamedTuple):
+    """Which of the fit's coefficients meet which new rows, for the M members of the result."""
+
+    layout: Layout
+    members: Index  # (M,); or (M, rows), where each row has its own
+    targets: Array | None = None  # (M, k); None for all
 
 
 def predict(
@@ -40,111 +53,115 @@ def predict(
     if interval not in INTERVALS:
         raise InputError(f"interval={interval!r} is not known. Use one of {INTERVALS}.")
     e, backend, xp = model.estimates, model.estimates.backend, model.estimates.backend.xp
-    members, columns, targets = e.coef.shape
-    frame = frames.wrap(X, "X")
-    weights, groups = _columns(frame, weights=weights, groups=groups)
-    X = _design(X, frame, names, columns - e.intercept)
+    _, columns, targets = e.coef.shape
+    reader = Reader(frames.wrap(X, "X"), "X")
+    if weights is not None:  # here a number is a weight, and never a column's name
+        weights = reader.numbers(
+            float(weights) if isinstance(weights, int) else weights, "weights"
+        )[0]
+    groups = reader.labels(groups, "groups")
+    frames.check_indexes(reader.indexed)
+    X = new_rows(X, names, columns - e.intercept)
+    if X.ndim < 2 or X.shape[-1] != columns - e.intercept:
+        raise ShapeError(
+            f"X has shape {X.shape}, but the fit needs (rows, {columns - e.intercept}), with no "
+            "column for an intercept that it added. For one row, pass X[None]."
+        )
     rows = X.shape[-2]
 
-    def fill(run: slice) -> None:
-        a, own = _load(backend, X[:, run]), EVERY
+    def fill(part: Model, run: slice, block: tuple[slice, slice]) -> None:
+        a, (some, at) = design.read(*block), block
+        shape = (length(some), length(at), length(run))
         if e.intercept:
             a = xp.concatenate([xp.ones((*a.shape[:2], 1)), a], axis=2)
-        shape = (len(mean), a.shape[1], targets)
-        if owners is not None:  # each row becomes a member
+        own, chosen = within(pairing.members, some), pairing.targets
+        chosen = None if chosen is None else chosen[some]
+        if groups is not None:  # each row becomes a member
             a = xp.broadcast_to(a, (*shape[:2], columns)).reshape(shape[0] * shape[1], 1, columns)
-            own = owners[:, run].reshape(-1)
-        mean[:, run] = (a @ e.coef[own]).reshape(shape)
+            own = own[:, at].reshape(-1)
+        mean[some, at, run] = (a @ pick(part.estimates.coef, own, chosen)).reshape(shape)
         if interval is None:
             return
-        errors = model.errors_of(a, own)
+        errors = part.errors_of(a, own, chosen)
         if interval == "prediction":
-            noise = xp.broadcast_to(e.sigma2[own][:, None], errors.shape).reshape(shape)
-            noise = noise if weights is None else noise / weights[run, None]
+            noise = pick(part.estimates.sigma2, own, chosen)[:, None]
+            noise = xp.broadcast_to(noise, errors.shape).reshape(shape)
+            noise = noise if weights is None else noise / weights[at, None]
             errors = xp.sqrt(errors**2 + noise.reshape(errors.shape))
-        margin[:, run] = (errors * (critical[own] if model.use_t else critical)).reshape(shape)
+        errors = errors * (critical[own] if model.use_t else critical)
+        margin[some, at, run] = errors.reshape(shape)
 
     with backend.session():
         critical: Any = distributions.critical_value(level, model.df_t) if interval else None
         weights = None if weights is None else _weights(weights, rows, interval, backend)
-        owners, size = None, columns + targets if interval is None else columns * columns + targets
         if groups is None:
-            X = _by_member(X, layout)
+            pairing = _by_position(X, layout, len(e.coef), targets, xp)
         else:
-            owners = _owners(groups, names.keys, X, members, backend)
-            X, layout, members = X[None], layout.unsegmented(), len(owners)
-            size *= columns + targets
+            owners = _owners(groups, names.keys, X, len(e.coef), backend)
+            pairing = _Pairing(layout.unsegmented(), owners)
+        design, members = _by_member(X, pairing.layout, backend), length(pairing.members)
+        targets = targets if pairing.targets is None else pairing.targets.shape[1]
         mean = xp.empty((members, rows, targets))
         margin = xp.empty(mean.shape if interval else 0)
-        backend.each(fill, cut(rows, max(16, 4 * backend.tile_elements // (members * size + 1))))
+        size = columns + targets if interval is None else columns * columns + targets
+        size *= 1 if groups is None else columns + targets
+        most = max(LEAST_ROWS, 4 * backend.tile_elements // (size + 1))
+        runs = cut(rows, most)
+        blocks = [(some, at) for some in cut(members, most // max(rows, columns, 1)) for at in runs]
         if interval is None:
-            return layout.shaped(mean)
-        return Interval(*map(layout.shaped, (mean, mean - margin, mean + margin)))
+            backend.each(partial(fill, model, slice(0, targets)), blocks)
+            return pairing.layout.shaped(mean)
+        for run, part in model.parts(whole=pairing.targets is not None):
+            backend.each(partial(fill, part, slice(run.start, min(run.stop, targets))), blocks)
+        return Interval(*map(pairing.layout.shaped, (mean, mean - margin, mean + margin)))
 
 
-def _load(backend: Backend, block: Array) -> Array:
-    return backend.load(backend.place(block), FLOAT64)
-
-
-def _columns(frame: Any, **named: Any) -> list[Any]:
-    """Arguments that may be series, or name a column of the frame, as arrays."""
-    found = []
-    for name, value in named.items():
-        series = frames.wrap(value, name)
-        if isinstance(value, str) and frames.is_frame(frame):
-            frames.require_columns(frame, [value], name)
-            series = frame.get_column(value)
-        frames.check_indexes({"X": frame, name: series})
-        read = frames.labels if name == "groups" else frames.vector
-        found.append(value if series is None else read(series, name))
-    return found
-
-
-def _design(X: Any, frame: Any, names: Names, columns: int) -> Array:
-    """(..., rows, columns), without the intercept."""
-    if frames.is_frame(frame) and names.formula is not None:
-        return formula.evaluate(names.formula, frame).values
-    if frames.is_frame(frame):
-        X = frames.matrix(frame, frame.columns if names.features is None else names.features, "X")
-    elif frame is not None:
-        X = frames.vector(frame, "X")
-    X = numeric_array(X, "X")
-    if X.dtype.kind == "c":
-        raise InputTypeError("X is complex, but the fit is real.")
-    if X.ndim == 1 and columns == 1:
-        X = X[:, None]
-    if X.ndim < 2 or X.shape[-1] != columns:
-        raise ShapeError(
-            f"X has shape {X.shape}, but the fit needs (rows, {columns}), with no column for an "
-            "intercept that it added. For one row, pass X[None]."
-        )
-    return X
-
-
-def _by_member(X: Array, layout: Layout) -> Array:
-    """(members or 1, rows, columns)."""
+def _by_position(X: Array, layout: Layout, members: int, targets: int, xp: Any) -> _Pairing:
+    """The leading axes of X broadcast against those of the fit."""
     if X.ndim == 2:
-        return X[None]
-    own = tuple(size if axis in layout.member_axes else 1 for axis, size in enumerate(layout.axes))
-    xp, tail, order = backend_of(X).xp, X.shape[-2:], layout.member_axes + layout.target_axes
-    if isinstance(X, np.ma.MaskedArray):
-        X = np.ma.filled(X.astype(float), np.nan)
+        return _Pairing(layout, slice(0, members))
     try:
-        X = xp.broadcast_to(X[..., None, :, :], own + tail)
+        axes = (*np.broadcast_shapes(X.shape[:-2], layout.axes[:-1]), layout.axes[-1])
     except ValueError:
         raise ShapeError(
-            f"X has shape {X.shape}, but the fit's designs form a stack of shape {own[:-1]}."
+            f"X has shape {X.shape}, but the fits form a stack of shape {layout.axes[:-1]}."
         ) from None
-    return X.transpose(*order, len(own), len(own) + 1).reshape(int(np.prod(own)), *tail)
+    added, own = len(axes) - len(layout.axes), _batch(X, axes)
+    shared = tuple(axis + added for axis in layout.target_axes if own[axis + added] == 1)
+    apart = tuple(axis for axis in range(len(axes)) if axis not in shared)
+    count, width = (math.prod(axes[axis] for axis in some) for some in (apart, shared))
+
+    def paired(numbers: Array, one_target: bool) -> Array:
+        numbers = xp.broadcast_to(layout.full(numbers, one_target), axes)
+        return numbers.transpose(apart + shared).reshape(count, width)
+
+    owners = paired(xp.arange(members)[:, None], True)[:, :1].sum(axis=1)
+    chosen = None
+    if width != targets:  # targets that shared a design now have rows of their own
+        chosen = paired(xp.broadcast_to(xp.arange(targets), (members, targets)), False)
+    return _Pairing(
+        replace(layout, axes=axes, member_axes=apart, target_axes=shared), owners, chosen
+    )
+
+
+def _batch(X: Array, axes: tuple[int, ...]) -> tuple[int, ...]:
+    """The sizes of X along a layout's axes."""
+    return (*[1] * (len(axes) + 1 - X.ndim), *X.shape[:-2], 1)
+
+
+def _by_member(X: Array, layout: Layout, backend: Backend) -> Operand:
+    own, order = _batch(X, layout.axes), layout.member_axes
+    X = backend.place(X).reshape(own + X.shape[-2:])
+    X = X.transpose(*order, len(own), *layout.target_axes, len(own) + 1)
+    return Operand(X, tuple(layout.axes[axis] for axis in order), backend, FLOAT64)
 
 
 def _weights(weights: Any, rows: int, interval: str | None, backend: Backend) -> Array:
     if interval != "prediction":
         raise InputError("weights apply only to interval='prediction'.")
-    weights = numeric_array(weights, "weights")
     if weights.shape not in ((), (rows,)):
         raise ShapeError(f"weights has shape {weights.shape}, but X has {rows} rows.")
-    weights = _load(backend, weights.reshape(1, -1, 1))[0, :, 0]
+    weights = backend.load(backend.place(weights.reshape(1, -1, 1)), FLOAT64)[0, :, 0]
     if not (weights > 0).all():
         raise InputError("The weights of new observations must be positive.")
     return backend.xp.broadcast_to(weights, (rows,))
@@ -157,7 +174,7 @@ def _owners(groups: Any, keys: Array | None, X: Array, members: int, backend: Ba
     if X.ndim != 2:
         raise ShapeError(f"With groups, X must be (rows, d), but it has shape {X.shape}.")
     grouping, xp = group_rows(groups, len(X), backend, "groups"), backend.xp
-    known, wanted = (backend_of(some).to_host(some) for some in (keys, grouping.keys))
+    known, wanted = on_host(keys), on_host(grouping.keys)
     numbers = {key: number for number, key in enumerate(known)}
     if unknown := [key for key in wanted if key not in numbers]:
         raise InputError(f"The fit has no group {unknown[0]}.")

@@ -79,9 +79,7 @@ class Fit:
 
     @cached_property
     def targets(self) -> list[str]:
-        if self._names.targets is not None:
-            return list(self._names.targets)
-        return ["y"] if self._layout.vectors else [f"y{t}" for t in range(self._layout.axes[-1])]
+        return self._names.of_targets(None if self._layout.vectors else self._layout.axes[-1])
 
     @_statistic()
     def coef(self) -> Array:
@@ -94,12 +92,13 @@ class Fit:
 
     @_statistic()
     def tvalues(self) -> Array:
-        return self._e.coef / self._model.stderr
+        return self._model.tvalues(self._e.coef, self._model.stderr, self._e.whitener)
 
     @_statistic()
     def pvalues(self) -> Array:
         """Two-sided, from Student's t if `use_t` and else from the normal law."""
-        return distributions.two_sided(self._e.coef / self._model.stderr, self._model.df_t)
+        t = self._model.tvalues(self._e.coef, self._model.stderr, self._e.whitener)
+        return distributions.two_sided(t, self._model.df_t)
 
     @_statistic(bool, per_problem=True)
     def estimable(self) -> Array:
@@ -260,7 +259,8 @@ class Fit:
 
         `interval` of "confidence" (for the mean) or "prediction" (for a new observation, of weight
         `weights`) gives (mean, lower, upper). A fit by groups takes each row's label in `groups`;
-        without that, every group or window predicts every row.
+        without that, every group or window predicts every row. The leading axes of a stack X
+        broadcast against those of the fit.
         """
         from gpulsq.regression.predict import predict
 

@@ -8,7 +8,7 @@ import numpy as np
 from gpulsq.backend.devices import backend_of
 from gpulsq.backend.protocol import Array
 from gpulsq.errors import InputError, ShapeError
-from gpulsq.regression.estimates import Estimates, Names, Robust, first_term
+from gpulsq.regression.estimates import Estimates, Names, Robust, default_terms, first_term
 from gpulsq.regression.inference import standard_errors
 from gpulsq.regression.layout import Layout
 from gpulsq.regression.results import Fit
@@ -82,10 +82,6 @@ def fit_from_summaries(
         if keys is None:
             require_clusters(robust)
     return Fit(estimates, layout if keys is None else layout.segmented(count), names, robust, use_t)
-
-
-def default_terms(columns: int, intercept: bool) -> tuple[str, ...]:
-    return ("intercept",) * intercept + tuple(f"x{j}" for j in range(columns - intercept))
 
 
 def require_clusters(robust: Robust | None) -> None:

@@ -11,7 +11,8 @@ import numpy as np
 
 from gpulsq.errors import InputError
 from gpulsq.regression import distributions
-from gpulsq.regression.tidy import leading_labels, on_host
+from gpulsq.regression.arrays import on_host
+from gpulsq.regression.tidy import leading_labels
 
 if TYPE_CHECKING:
     from gpulsq.regression.results import Fit
@@ -125,10 +126,11 @@ def _table(fit: "Fit", place: tuple[int, ...], title: str, level: float) -> Tabl
 
     found = {name: getattr(fit, name) for name in _SCALARS}
     s = {name: pick(values, 0).item() for name, values in found.items() if values is not None}
-    coef, stderr, estimable = (pick(v, 1) for v in (fit.coef, fit.stderr, fit.estimable))
+    by_term = (fit.coef, fit.stderr, fit.tvalues, fit.estimable)
+    coef, stderr, t, estimable = (pick(values, 1) for values in by_term)
     df = np.array([s["n_clusters"] - 1 if "n_clusters" in s else s["df_resid"]], float)
     with np.errstate(all="ignore"):
-        t, df_t = coef.astype(float) / stderr, df if fit.use_t else None
+        t, df_t = t.astype(float), df if fit.use_t else None
         p = distributions.two_sided(t[None, :, None], df_t)[0, :, 0]
         margin = np.ravel(distributions.critical_value(level, df_t)) * stderr
     notes, rows = _notes(fit, s), []
@@ -147,6 +149,9 @@ def _table(fit: "Fit", place: tuple[int, ...], title: str, level: float) -> Tabl
                 if fit.cov_type == "cluster"
                 else "it rests on a row of leverage one, whose noise cannot be seen."
             )
+        elif math.isnan(t[j]) and not math.isnan(stderr[j]):
+            mark = " (c)"
+            notes[mark] = "(c) No test: the fit is exact, and this term is zero but for rounding."
         ends = [_number(coef[j] + sign * margin[j]) for sign in (-1, 1)]
         numbers = [_number(coef[j]), _number(stderr[j]), _number(t[j], ".4g"), _p(p[j])]
         rows.append([printable(term) + mark, *numbers, *ends])

@@ -5,19 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpulsq.backend.devices import backend_of
-from gpulsq.backend.protocol import Array
 from gpulsq.errors import InputError
 from gpulsq.regression import frames
+from gpulsq.regression.arrays import on_host
 
 if TYPE_CHECKING:
     from gpulsq.regression.results import Fit
-
-
-def on_host(array: Array) -> np.ndarray:
-    backend = backend_of(array)
-    with backend.session():
-        return backend.to_host(array)
 
 
 def leading_labels(fit: "Fit") -> dict[str, np.ndarray]:

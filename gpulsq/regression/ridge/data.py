@@ -8,12 +8,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from gpulsq.backend.devices import as_array, backend_of
 from gpulsq.backend.protocol import Array, Tile
 from gpulsq.batch.labels import group_rows
 from gpulsq.errors import InputError, InputTypeError, NonFiniteError, ShapeError
 from gpulsq.operand import Index
-from gpulsq.problem import Options, Problem, Source, numeric_array
+from gpulsq.problem import Options, Problem, Source
+from gpulsq.regression.arrays import on_host, real_array
 from gpulsq.solvers import survey
 from gpulsq.solvers.system import System
 
@@ -112,6 +112,13 @@ def read_targets(system: System, rows: slice) -> tuple[Array, Array | None]:
     return source.b.read(slice(0, 1), at, system.targets), weights
 
 
+def read_columns(system: System, columns: slice) -> Array:
+    """(n, columns) of X, which has no column of ones."""
+    at = row_numbers(system, slice(0, system.shape[1]))
+    at = at if isinstance(at, slice) else at[None]
+    return system.problem.source.a.read(slice(0, 1), at, columns)[0]
+
+
 def weights_of(system: System) -> Array | None:
     weights = read_targets(system.without_targets(), slice(0, system.shape[1]))[1]
     return None if weights is None else weights[0, :, 0]
@@ -120,18 +127,6 @@ def weights_of(system: System) -> Array | None:
 def unscaled(system: System) -> System:
     """`system` in the user's units."""
     return replace(system, a_scale=None, norms=None, moments=None)
-
-
-def real_array(value: Any, name: str) -> Array:
-    array = numeric_array(value, name)
-    if array.dtype.kind == "c":
-        raise InputTypeError(f"{name} is complex. Use gpulsq.solve(A, b, ridge=...) for that.")
-    return array
-
-
-def on_host(value: Any) -> np.ndarray:
-    array = as_array(value)
-    return backend_of(array).to_host(array)
 
 
 def penalties(value: Any, name: str) -> np.ndarray:

@@ -1,13 +1,18 @@
 """Ridge regression with the penalty chosen by cross-validation."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any
+
+import numpy as np
 
 from gpulsq.backend.cpu import THREADED_BLAS_ORDER
 from gpulsq.backend.devices import backend_of, deliver
 from gpulsq.backend.protocol import Array
 from gpulsq.errors import ShapeError
-from gpulsq.regression.ridge.data import Regression, penalties, real_array, splits
+from gpulsq.regression.estimates import Names
+from gpulsq.regression.inputs import errors_in_terms_of, new_rows, read_inputs
+from gpulsq.regression.ridge.data import Regression, penalties, splits
 from gpulsq.regression.ridge.fixed import coefficients
 from gpulsq.regression.ridge.scores import held_out, leave_one_out, total_weight
 from gpulsq.regression.ridge.spectrum import decompose
@@ -23,6 +28,8 @@ class RidgeFit:
         alpha: (k,). The chosen penalties: the first of `alphas` with the least error.
         alphas: (penalties,). Those that were tried, in the order given.
         errors: (penalties, k). The weighted mean squared error over all the held-out rows.
+        terms: the names of the rows of `coef`.
+        targets: the names of the targets.
     """
 
     coef: Array
@@ -30,15 +37,26 @@ class RidgeFit:
     alpha: Array
     alphas: Array
     errors: Array
+    _names: Names = field(repr=False)
+
+    @property
+    def terms(self) -> list[str]:
+        return list(self._names.terms[len(self._names.terms) - len(self.coef) :])
+
+    @property
+    def targets(self) -> list[str]:
+        return self._names.of_targets(None if self.coef.ndim == 1 else self.coef.shape[1])
 
     def predict(self, X: Any) -> Array:
-        """X @ coef + intercept for X, (m, d), on the device where X lies."""
-        return predict(real_array(X, "X"), self.coef, self.intercept)
+        """X @ coef + intercept, on the device where X lies. Frame columns are matched by name."""
+        return predict(new_rows(X, self._names, len(self.coef)), self.coef, self.intercept)
 
 
 def predict(X: Array, coef: Array, intercept: Array) -> Array:
     if X.shape[-1:] != coef.shape[:1]:
         raise ShapeError(f"X has shape {X.shape}, but the fit has {len(coef)} columns.")
+    if isinstance(X, np.ma.MaskedArray):
+        X = np.ma.filled(X.astype(np.result_type(X, np.float32)), np.nan)
     home, backend = backend_of(coef), backend_of(X)
     with backend.session(THREADED_BLAS_ORDER):  # one product, so the BLAS keeps its threads
         found = X @ deliver(coef, home, X)
@@ -55,6 +73,7 @@ def ridge_cv(
     cv: Any = None,
     weights: Any = None,
     per_target: bool = True,
+    data: Any = None,
     device: str | None = None,
 ) -> RidgeFit:
     """Minimise sum(weights * (X coef + intercept - y)^2) + alpha * |coef|^2 for the best alpha.
@@ -62,8 +81,8 @@ def ridge_cv(
     One factorization of X serves every penalty and target; given folds take one more each.
 
     Args:
-        X: (n, d). Real; tall or wide, of any rank.
-        y: (n,) or (n, k).
+        X: (n, d). Real; tall or wide, of any rank. Frames and formulas are read as in `fit`.
+        y: (n,) or (n, k), or names of the frame's columns; or the frame, after a formula.
         alphas: (penalties,). Zero gives the least-squares `coef` of least norm.
         intercept: whether to fit one. It is not penalised.
         cv: None for exact leave-one-out; a number of folds of consecutive rows; (n,) labels of
@@ -71,10 +90,21 @@ def ridge_cv(
         weights: (n,). They weigh the held-out errors too. A row of weight zero does not exist.
         per_target: whether each target gets its own penalty. If not, all get the one with the
             least mean error.
+        data: a frame for X, y, `weights` and the labels of `cv` to name columns of.
         device: as in `solve`.
     """
     tried = penalties(alphas, "alphas")
-    problem = Regression(X, y, weights, intercept, device)
+    labels = None if isinstance(cv, Integral) else cv
+    inputs = read_inputs(X, y, data, weights, None, labels, bool(intercept), groups_name="cv")
+    with errors_in_terms_of(inputs.names):
+        problem = Regression(inputs.X, inputs.y, inputs.weights, inputs.intercept, device)
+        cv = cv if labels is None else inputs.groups
+        return RidgeFit(*_path(problem, tried, cv, per_target), inputs.names)
+
+
+def _path(
+    problem: Regression, tried: np.ndarray, cv: Any, per_target: bool
+) -> tuple[Array, Array, Array, Array, Array]:
     backend, xp = problem.backend, problem.backend.xp
     with backend.session(problem.order):
         alphas = xp.asarray(tried)
@@ -92,9 +122,7 @@ def ridge_cv(
         def result(values: Array) -> Array:
             return problem.delivered(values[..., 0] if problem.vectors else values)
 
-        return RidgeFit(
-            result(coef), result(level), result(best), problem.delivered(alphas), result(errors)
-        )
+        return result(coef), result(level), result(best), problem.delivered(alphas), result(errors)
 
 
 def _fold_errors(problem: Regression, cv: Any, alphas: Array) -> Array:

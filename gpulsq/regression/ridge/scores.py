@@ -54,7 +54,7 @@ def held_out(
     def blocks(some: Spectrum) -> Callable[[slice], Block]:
         levels, part = some.levels(), test.with_targets(some.system.targets)
         return lambda rows: Block(
-            some.design(part, rows) @ some.directions, some.targets(part, rows, levels), None
+            some.along(some.design(part, rows)), some.targets(part, rows, levels), None
         )
 
     return _sweep(spectrum, test, -spectrum.kept(alphas), blocks, residuals)

@@ -4,17 +4,25 @@ A ridge fit keeps the share s^2 / (s^2 + alpha) of each coordinate of U'y. The i
 more direction, with s infinite.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from operator import add
 
 from gpulsq import thresholds
 from gpulsq.backend.protocol import Array, Backend, Tile
 from gpulsq.operand import Index, cut
 from gpulsq.problem import Source
 from gpulsq.regression.ridge.centring import Centring
-from gpulsq.regression.ridge.data import read_targets, unscaled, weights_of
-from gpulsq.regression.ridge.svd import complement, graded_svd
+from gpulsq.regression.ridge.data import read_columns, read_targets, unscaled, weights_of
+from gpulsq.regression.ridge.svd import (
+    RESOLVED_SHARE,
+    complement,
+    graded_svd,
+    gram_eigen,
+    long_runs,
+)
 from gpulsq.result import Method
-from gpulsq.solvers import auto, ladder, normal
+from gpulsq.solvers import auto, ladder, normal, survey
 from gpulsq.solvers.factorization import accurate, largest_eigenvalue
 from gpulsq.solvers.system import System
 
@@ -45,6 +53,7 @@ class Spectrum:
     left: Array | None = None  # (n, r): U, where it is stored
     polish: Array | None = None  # (r, r): makes U orthonormal where X is ill-conditioned
     outside: Array | None = None  # (n, n - r): the rest of the basis, for a wide design
+    rotation: Array | None = None  # (r, r): a second factor of `directions`, not multiplied out
 
     def with_targets(self, targets: Index) -> "Spectrum":
         return replace(self, system=self.system.with_targets(targets))
@@ -72,11 +81,16 @@ class Spectrum:
         b, weights = read_targets(system, rows)
         return _weighted(system, b[0] - levels, weights)
 
+    def along(self, design: Array) -> Array:
+        """Rows of `design`, in the coordinates of U."""
+        found = design @ self.directions
+        return found if self.rotation is None else found @ self.rotation
+
     def basis(self, rows: slice) -> Array:
         """Rows of U."""
         if self.left is not None:
             return self.left[rows]
-        rough = self.design(self.system, rows) @ self.directions
+        rough = self.along(self.design(self.system, rows))
         return rough if self.polish is None else rough @ self.polish
 
     def coordinates(self) -> Array:
@@ -108,7 +122,8 @@ class Spectrum:
 
         def work(run: slice) -> None:
             some = self.with_targets(run)
-            x = self.directions @ (some.coordinates() * self.kept(alphas[run]))
+            x = some.coordinates() * self.kept(alphas[run])
+            x = self.directions @ (x if self.rotation is None else self.rotation @ x)
             coef[:, run] = x[first:]
             if first:
                 moved = 0.0 if self.shift is None else self.shift @ x
@@ -243,32 +258,80 @@ def _triangle(design: System) -> tuple[System, Array, bool]:
 def _wide(system: System) -> Spectrum:
     """From the rows themselves, with U completed to a square."""
     backend, xp, first = system.backend, system.backend.xp, int(system.problem.intercept)
-    design, _ = ladder.first_pass(system.without_targets(), use_gram=False)
+    _, rows, columns, targets = system.shape
+    centring = Centring.of(system) if first else None
+    centred, means, gram = _centred(system, centring)
+    rest, shift, level = centred[first:, first:], None, 0.0
+    if centring is not None:
+        shift = system.without_targets().tile(slice(centring.anchor, centring.anchor + 1)).a[0, 0]
+        shift = shift * (xp.arange(columns) > 0)
+        level = (centring.norm * xp.abs(shift[1:] + means).max()) ** 2
+    eigen = gram_eigen(backend, gram) if survey.in_range(xp.trace(gram[0])) else None
+    del gram
+
+    rotation = None
+    if eigen is not None and _is_resolved(system, eigen[0], level):
+        # V = X'U / s. For few targets, applying its two factors costs less than their product.
+        values, left, outside = xp.sqrt(eigen[0]), eigen[1], eigen[1][:, :0]
+        directions, rotation = centred.T, xp.eye(rows)
+        rotation[first:, first:] = left / eigen[0]
+        if centring is not None:
+            centred[0, 0], centred[1:, 0] = 1 / centring.norm, -(rest @ means)
+            values = xp.concatenate([xp.full(1, xp.inf), values])
+        if targets > columns:
+            directions, rotation = directions @ rotation, None
+    else:
+        directions, values, left, outside = graded_svd(
+            backend, rest.T, _noise_test(system), eigen=eigen
+        )
+        del centred, rest
+        directions /= values
+        if centring is not None:
+            values, directions = _with_intercept(backend, values, directions, means, centring.norm)
+    if centring is not None:
+        left = xp.concatenate([centring.roots[:, None], centring.restore(backend, left)], axis=1)
+        outside = centring.restore(backend, outside)
+    anchor = 0 if centring is None else centring.anchor
+    return Spectrum(system, values, directions, shift, anchor, left, None, outside, rotation)
+
+
+def _centred(system: System, centring: Centring | None) -> tuple[Array, Array, Array]:
+    """The weighted rows, as `Centring.apply` gives them, their means and their Gram matrix.
+
+    Under a centring, the first row and column are left zero for the intercept.
+    """
+    backend, xp, first = system.backend, system.backend.xp, int(centring is not None)
+    (_, rows, columns, _), weights = system.shape, weights_of(system)
+    centred, means = xp.zeros((rows, columns)), xp.zeros(columns - first)
+    rest = centred[first:, first:]
+
+    def work(run: slice) -> Array:
+        block = read_columns(system, run)
+        if centring is not None:
+            block, means[run] = centring.apply(block)
+        elif weights is not None:
+            block = block * xp.sqrt(weights)[:, None]
+        rest[:, run] = block
+        return backend.gram(block.T[None])
+
+    return centred, means, backend.fold(work, long_runs(backend, columns - first, rows), add)
+
+
+def _is_resolved(system: System, squares: Array, level: Array) -> bool:
+    """Whether the Gram matrix gives every direction accurately, and `_noise_test` passes all.
+
+    No column's squared norm exceeds the largest of `squares` plus `level`.
+    """
+    noise = system.problem.cutoff**2 * system.shape[2] * (squares[0] + level)
+    return bool((squares[-1] >= RESOLVED_SHARE * squares[0]) & (squares[-1] > noise))
+
+
+def _noise_test(system: System) -> Callable[[Array], Array]:
+    """The rank rule: X'u is judged with X's columns at unit norm before centring."""
+    backend, xp, first = system.backend, system.backend.xp, int(system.problem.intercept)
+    design, _ = ladder.first_pass(system.without_targets(), use_gram=False)  # names any NaN
     norms = (design.norms if design.a_scale is None else design.norms / design.a_scale)[0]
     a, _, weights = unscaled(design).tile(slice(0, system.shape[1]))
     scaled = _weighted(system, a[0] / norms, weights)[None]
     floor = system.problem.cutoff**2 * xp.fmax(largest_eigenvalue(backend, scaled, outer=True), 1)
-    del scaled
-
-    def is_noise(columns: Array) -> Array:
-        """The rank rule: X'u is judged with X's columns at unit norm before centring."""
-        return backend.squares((columns / norms[first:, None])[None])[0] <= floor
-
-    if not first:
-        vectors, values, left, outside = graded_svd(
-            backend, _weighted(system, a[0], weights).T, is_noise
-        )
-        vectors /= values
-        return Spectrum(system, values, vectors, None, 0, left, outside=outside)
-    centring = Centring.of(system)
-    shift, (rest, means) = a[0, centring.anchor].copy(), centring.apply(a[0, :, 1:])
-    shift[0] = 0
-    del a
-    vectors, values, left, outside = graded_svd(backend, rest.T, is_noise)
-    del rest
-    vectors /= values
-    values, directions = _with_intercept(backend, values, vectors, means, centring.norm)
-    del vectors
-    left = xp.concatenate([centring.roots[:, None], centring.restore(backend, left)], axis=1)
-    outside = centring.restore(backend, outside)
-    return Spectrum(system, values, directions, shift, centring.anchor, left, outside=outside)
+    return lambda columns: backend.squares((columns / norms[first:, None])[None])[0] <= floor

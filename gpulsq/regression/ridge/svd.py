@@ -6,9 +6,11 @@ would cost every other feature nine digits.
 
 import math
 from collections.abc import Callable
+from operator import add
 from typing import NamedTuple
 
 from gpulsq.backend.protocol import Array, Backend
+from gpulsq.operand import cut
 
 # Eigenvalues of a Gram matrix down to this share of the largest are good to about 1e-12.
 RESOLVED_SHARE = 1e-4
@@ -31,24 +33,27 @@ def graded_svd(
     matrix: Array,
     is_noise: Callable[[Array], Array] | None = None,
     most: float = math.inf,
+    eigen: tuple[Array, Array] | None = None,
 ) -> Graded:
     """The SVD of a (d, m) matrix, by rotating its columns until they are orthogonal.
 
     As in one-sided Jacobi, each row then has rounding errors of its own size alone. Each round
     takes its rotation from a Gram matrix, keeps the large columns, and goes on with the others.
     `is_noise` says which of the columns it is given count as zero; `most` is the rank, if known.
+    `eigen` is `gram_eigen` of the matrix's Gram matrix, where the caller has it.
     """
     xp, (rows, columns) = backend.xp, matrix.shape
     left, right = xp.empty((columns, rows)).T, xp.empty((columns, columns)).T
     values, turned = xp.empty(columns), None
     rank, end = 0, columns  # the null vectors fill `right` from its end
     while rank < min(end, most) and (size := _largest(matrix)):
-        unit = 2.0 ** min(1000, -math.frexp(size)[1]) if not 1e-100 < size < 1e100 else 1.0
-        gram = backend.gram((matrix if unit == 1 else matrix * unit)[None])
-        squares, rotation = (part[0, ..., ::-1] for part in backend.eigh(gram))
-        del gram
-        rotation = xp.ascontiguousarray(rotation)
-        matrix, turned = matrix @ rotation, rotation if turned is None else turned @ rotation
+        in_range = eigen is not None or 1e-100 < size < 1e100
+        unit = 1.0 if in_range else 2.0 ** min(1000, -math.frexp(size)[1])
+        if eigen is None:
+            eigen = gram_eigen(backend, _gram(backend, matrix if in_range else matrix * unit))
+        (squares, rotation), eigen = eigen, None
+        matrix = _product(backend, matrix, rotation)
+        turned = rotation if turned is None else turned @ rotation
         large = int((squares >= RESOLVED_SHARE * squares[0]).sum())
         kept: Array = slice(0, large)
         if is_noise is not None and (noise := is_noise(matrix[:, :large])).any():
@@ -59,7 +64,7 @@ def graded_svd(
         new = slice(rank, rank + len(found))
         xp.divide(matrix[:, kept], found, out=left[:, new])
         values[new], right[:, new], rank = found, turned[:, kept], new.stop
-        matrix, turned = matrix[:, large:].copy(), turned[:, large:].copy()
+        matrix, turned = matrix[:, large:], turned[:, large:].copy()
         if 0 < rank < min(end, most):
             _deflate(matrix, turned, Graded(left[:, :rank], values[:rank], right[:, :rank], None))
         if is_noise is not None and rank < end and (noise := is_noise(matrix)).any():
@@ -69,6 +74,33 @@ def graded_svd(
             matrix, turned = matrix[:, kept], turned[:, kept]
     right[:, rank:end] = xp.eye(columns) if turned is None else turned
     return Graded(left[:, :rank], values[:rank], right[:, :rank], right[:, rank:])
+
+
+def gram_eigen(backend: Backend, gram: Array) -> tuple[Array, Array]:
+    """Descending eigenvalues (m,) and their vectors (m, m), of a Gram matrix (1, m, m)."""
+    squares, rotation = (part[0, ..., ::-1] for part in backend.eigh(gram))
+    return squares, backend.xp.ascontiguousarray(rotation)
+
+
+def long_runs(backend: Backend, rows: int, columns: int) -> list[slice]:
+    """Runs of a tall matrix's rows that share out its products among the cores."""
+    return cut(rows, max(2 * columns, backend.tile_elements // max(1, columns)))
+
+
+def _gram(backend: Backend, matrix: Array) -> Array:
+    runs = long_runs(backend, *matrix.shape)
+    return backend.fold(lambda run: backend.gram(matrix[None, run]), runs, add)
+
+
+def _product(backend: Backend, matrix: Array, square: Array) -> Array:
+    """With contiguous columns, which are what each round keeps or goes on with."""
+    found = backend.xp.empty(matrix.shape[::-1])
+
+    def fill(run: slice) -> None:
+        found[:, run] = square.T @ matrix[run].T
+
+    backend.each(fill, long_runs(backend, *matrix.shape))
+    return found.T
 
 
 def _largest(matrix: Array) -> float:
@@ -84,7 +116,7 @@ def _deflate(matrix: Array, turned: Array, done: Graded) -> None:
     top = math.log2(float(done.values[0]))
     for count in range(1, MOST_PROJECTIONS + 1):
         overlap = done.left.T @ matrix
-        matrix -= done.left @ overlap
+        matrix -= (overlap.T @ done.left.T).T
         turned -= done.right @ (overlap / done.values[:, None])
         size = _largest(matrix)
         if not size or 2 * (top - math.log2(size)) <= count * PROJECTION_BITS:
