@@ -1,10 +1,9 @@
 """The one input gate: options, types, shapes, weights and missing values."""
 
 import math
-from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -12,7 +11,9 @@ from gpulsq import thresholds
 from gpulsq.backend.devices import as_array, backend_of, choose_backend, deliver
 from gpulsq.backend.protocol import Array, Backend, Limits, Tile
 from gpulsq.errors import GpulsqError, InputError, InputTypeError, NonFiniteError, ShapeError
-from gpulsq.operand import Index, Operand, cut
+from gpulsq.layout import Layout, subscript
+from gpulsq.operand import Operand, cut
+from gpulsq.source import Arrays
 
 METHODS = ("auto", "normal", "qr", "svd")
 MISSING = ("raise", "drop", "propagate")
@@ -105,76 +106,6 @@ def float_type(array: Array) -> np.dtype[Any]:
 def working_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """The precision of all sums and factors, on every device."""
     return COMPLEX128 if dtype.kind == "c" else FLOAT64
-
-
-class Source(ABC):
-    """Where the rows of a batch of problems come from."""
-
-    shape: tuple[int, int, int, int]  # members, rows, columns, targets
-    shares_design = False  # whether a tile has one A for all its members
-
-    @abstractmethod
-    def read(self, members: Index, rows: slice, targets: Index) -> Tile: ...
-
-    def locate(self, member: int, row: int) -> tuple[int, int]:
-        """The member and the row of the problem's own inputs that a row came from."""
-        return member, row
-
-    def describe(self, member: int, problem: "Problem") -> str:
-        """A member as the user knows it, for an error message."""
-        place = problem.place_of(member)[: None if problem.own_rows else -1]
-        return f"problem {_subscript(place)}" if place else "this problem"
-
-
-class Arrays(Source):
-    """A source whose rows lie in arrays."""
-
-    def __init__(
-        self, a: Operand, b: Operand, weights: Operand | None, intercept: bool = False
-    ) -> None:
-        self.a, self.b, self.weights, self.intercept = a, b, weights, intercept
-        self.shape = (*a.shape[:2], a.shape[2] + intercept, b.shape[2])
-        self.shares_design = a.shared
-
-    @classmethod
-    def of(cls, backend: Backend, a: Array, b: Array) -> Self:
-        """From stacks (m, n, d) and (m, n, k) that are on the device in working precision."""
-        design, targets = (Operand(x, a.shape[:1], backend, x.dtype) for x in (a, b))
-        return cls(design, targets, None)
-
-    def read(self, members: Index, rows: Any, targets: Index) -> Tile:
-        weights = None if self.weights is None else self.weights.read(members, rows)
-        a, xp = self.a.read(members, rows), self.a.backend.xp
-        if self.intercept:
-            a = xp.concatenate([xp.ones((*a.shape[:2], 1)), a], axis=2)
-        return Tile(a, self.b.read(members, rows, targets), weights)
-
-
-def row_weights(tile: Tile, drop: bool, xp: Any) -> Array:
-    """The weights, with zero, if `drop`, for a row that holds a NaN.
-
-    A NaN in b counts only where there is one target: each target with gaps is a member of its own.
-    """
-    a, b, weights = tile
-    if weights is None:
-        weights = xp.ones((1, a.shape[1], 1))
-    if not drop:
-        return weights
-    absent, gaps = xp.isnan(weights), xp.isnan(a)
-    if xp is not np or gaps.any():  # asking is cheap on the host, but makes a GPU wait
-        absent = absent | gaps.any(axis=2, keepdims=True)
-    return xp.where(absent | xp.isnan(b) if b.shape[2] == 1 else absent, 0.0, weights)
-
-
-def without_absent_rows(tile: Tile, drop: bool, xp: Any) -> Tile:
-    """Zeros in the rows that do not exist, whatever they held."""
-    if tile.weights is None and not drop:
-        return tile
-    weights = row_weights(tile, drop, xp)
-    present = weights != 0
-    if xp is np and present.all():
-        return tile._replace(weights=weights)
-    return Tile(xp.where(present, tile.a, 0.0), xp.where(present, tile.b, 0.0), weights)
 
 
 class Problem:
@@ -340,7 +271,7 @@ class Problem:
             with backend_of(weights).session():
                 where = np.unravel_index(int((weights < 0).argmax()), weights.shape)
             raise InputError(
-                f"weights{_subscript(where)} is negative. Weights multiply squared residuals, so "
+                f"weights{subscript(where)} is negative. Weights multiply squared residuals, so "
                 "they must be zero or more; use zero to leave a row out."
             )
         return found
@@ -367,51 +298,23 @@ class Problem:
         }
         self.source = Arrays(operands["A"], operands["b"], operands.get("weights"), self.intercept)
 
-    def shaped(self, values: Array, dtype: Any, per_problem: bool = False) -> Array:
-        """(members, targets, ...) results in the user's shape, (*batch, ..., k), and place.
-
-        With `per_problem`, `values` are (members,) and keep k only if targets have their own rows.
-        """
-        xp, inner = self.backend.xp, values.shape[2:]
-        order = self.member_axes + self.target_axes
-        sizes = [1 if per_problem and a in self.target_axes else self.axes[a] for a in order]
-        values = values.reshape((*sizes, *inner))
-        *batch, k = np.argsort(order).tolist()
-        values = values.transpose(*batch, *range(len(order), values.ndim), k)
-        drop_k = self.vectors or (per_problem and not self.own_rows)
-        if per_problem:
-            full = (*self.axes[:-1], 1 if drop_k else self.axes[-1])
-            values = values if values.shape == full else xp.broadcast_to(values, full).copy()
-        values = (values[..., 0] if drop_k else values).astype(dtype, copy=False)
-        return self.delivered(values)
+    @property
+    def layout(self) -> Layout:
+        members, targets = tuple(self.member_axes), tuple(self.target_axes)
+        return Layout(self.axes, members, targets, self.vectors, self.own_rows, self.dtype)
 
     def stacked(self, values: Array, dtype: Any) -> Array:
         """(members, ...) results of the design alone, with its batch shape, in the user's place."""
-        batch = self.axes[:-1]
-        own = [size if axis in self.member_axes else 1 for axis, size in enumerate(batch)]
-        values = values.reshape((*own, *values.shape[1:])).astype(dtype, copy=False)
-        full = (*batch, *values.shape[len(batch) :])
-        if values.shape != full:
-            values = self.backend.xp.broadcast_to(values, full).copy()
-        return self.delivered(values)
+        return self.delivered(self.layout.shaped(values, dtype, per_problem=True))
 
     def delivered(self, values: Array) -> Array:
         values = deliver(values, self.backend, self.inputs["A"])
         return values[()] if isinstance(values, np.ndarray) and values.ndim == 0 else values
 
-    def place_of(self, member: int, target: int = 0) -> tuple[int, ...]:
-        """The (*batch, k) position of a member's target."""
-        place = [0] * len(self.axes)
-        for axes, flat in ((self.member_axes, member), (self.target_axes, target)):
-            sizes = [max(1, self.axes[axis]) for axis in axes]
-            for axis, at in zip(axes, np.unravel_index(flat, sizes), strict=True):
-                place[axis] = int(at)
-        return tuple(place)
-
     def refuse(self, name: str, member: int, row: int, column: int, value: Any) -> NoReturn:
         """Raise for a non-finite entry, named as the user would index it."""
         array = self.inputs[name]
-        *batch, target = self.place_of(member, column if name == "b" else 0)
+        *batch, target = self.layout.place_of(member, column if name == "b" else 0)
         if name == "A":
             index = [*batch, row, column - self.intercept]
         elif self.vectors or (name == "weights" and self._placed[name].shape[-3] == 1):
@@ -425,10 +328,6 @@ class Problem:
         else:
             what, remedy = f"infinite ({value})", "Correct it, give its row weight zero, or pass"
         raise NonFiniteError(
-            f"{name}{_subscript(index)} is {what}. {remedy} missing='propagate' to get NaN for "
+            f"{name}{subscript(index)} is {what}. {remedy} missing='propagate' to get NaN for "
             "the results that it touches."
         )
-
-
-def _subscript(index: Any) -> str:
-    return f"[{', '.join(str(int(at)) for at in index)}]"

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gpulsq.batch import segments
+from gpulsq.batch import segments, stacks
 from gpulsq.batch.labels import Grouping, group_rows
 from gpulsq.problem import Problem
 from gpulsq.result import Solution
@@ -12,7 +12,7 @@ from gpulsq.solvers.answer import Answer
 def solve(problem: Problem, labels: Any) -> Solution:
     with problem.backend.session(problem.order):
         grouping = group_rows(labels, problem.rows, problem.backend, "groups")
-        found = segments.solution(problem, find_answer(problem, grouping), len(grouping.keys))
+        found = stacks.solution(problem, find_answer(problem, grouping), len(grouping.keys))
     found.keys = grouping.keys
     return found
 
@@ -24,6 +24,5 @@ def find_answer(problem: Problem, grouping: Grouping) -> Answer:
     groups = segments.Segments(problem, order, edges[:-1], edges[1:], lambda g: f"group {keys[g]}")
     members, _, _, targets = groups.shape
     answer = Answer(problem, members, targets)
-    if members:
-        groups.solve(problem.backend.xp.arange(members), answer)
+    groups.solve(problem.backend.xp.arange(members), answer)
     return answer

@@ -1,19 +1,19 @@
 """Problems that are each some of the rows of one A: what groups and windows have in common."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from gpulsq.backend.protocol import Array, Tile
 from gpulsq.batch.stacks import targets_with_gaps
 from gpulsq.errors import ShapeError
+from gpulsq.layout import Layout
 from gpulsq.operand import Index, positions
-from gpulsq.problem import Problem, Source
-from gpulsq.result import Solution
+from gpulsq.problem import Problem
 from gpulsq.solvers import auto
 from gpulsq.solvers.answer import Answer
 from gpulsq.solvers.system import System
+from gpulsq.source import Source
 
 # Segments are padded to one of this many sizes for each doubling of size.
 SIZES_PER_DOUBLING = 3
@@ -54,7 +54,8 @@ class Segments(Source):
         owners, _, columns, targets = problem.source.shape
         self.shape = (owners * len(starts), rows, columns, targets)
 
-    def _rows(self, members: Array, offsets: Array) -> tuple[Array, Array]:
+    def rows_of(self, members: Array, offsets: Array) -> tuple[Array, Array]:
+        """The input rows at these offsets of each member, and which of them are not padding."""
         xp, segments = self.problem.backend.xp, members % len(self.starts)
         at, stops = self.starts[segments][:, None] + offsets, self.stops[segments][:, None]
         inside = xp.minimum(at, stops - 1)
@@ -63,51 +64,32 @@ class Segments(Source):
     def read(self, members: Index, rows: slice, targets: Index) -> Tile:
         xp = self.problem.backend.xp
         members = positions(members, xp)
-        at, exist = self._rows(members, positions(rows, xp))
+        at, exist = self.rows_of(members, positions(rows, xp))
         return read_rows(self.problem, members // len(self.starts), at, exist, targets)
 
     def locate(self, member: int, row: int) -> tuple[int, int]:
         xp = self.problem.backend.xp
-        at, _ = self._rows(xp.full(1, member), xp.full(1, row))
+        at, _ = self.rows_of(xp.full(1, member), xp.full(1, row))
         return member // len(self.starts), int(at[0, 0])
 
-    def describe(self, member: int, problem: Problem) -> str:
+    def describe(self, member: int, layout: Layout) -> str:
         return self.name(member % len(self.starts))
 
-    def solve(self, members: Array, answer: Answer) -> None:
-        """Solve these members, those of like size together as a padded stack."""
+    def by_size(self, members: Array) -> list[System]:
+        """These members, those of like size together as a padded stack."""
         problem, backend, xp = self.problem, self.problem.backend, self.problem.backend.xp
+        if not len(members):
+            return []
         sizes = (self.stops - self.starts)[members % len(self.starts)]
         classes = xp.ceil(xp.log2(sizes) * SIZES_PER_DOUBLING - 1e-9).astype(xp.int64)
+        systems = []
         for size_class in np.flatnonzero(backend.to_host(xp.bincount(classes))).tolist():
             rows = int(2 ** (size_class / SIZES_PER_DOUBLING) + 0.5)
             padded = Segments(problem, self.order, self.starts, self.stops, self.name, rows)
             chosen = members[backend.nonzero(classes == size_class)]
-            auto.solve(System.whole(problem, padded, masked=True).select(chosen), answer)
+            systems.append(System.whole(problem, padded, masked=True).select(chosen))
+        return systems
 
-
-def solution(problem: Problem, answer: Answer, count: int) -> Solution:
-    """The answers of `count` segments, with those along the first axis."""
-    xp = problem.backend.xp
-    owners, _, columns, targets = problem.source.shape
-    k = owners * targets
-
-    def per_target(values: Array, dtype: Any, *inner: int) -> Array:
-        values = xp.moveaxis(values.reshape(owners, count, *inner, targets), 0, -1)
-        values = values.reshape(count, *inner, k).astype(dtype, copy=False)
-        return problem.delivered(values[..., 0] if problem.vectors else values)
-
-    def per_problem(values: Array, dtype: Any) -> Array:
-        values = values.reshape(owners, count).T.astype(dtype, copy=False)
-        if not problem.own_rows:
-            return problem.delivered(values[:, 0])
-        return problem.delivered(xp.broadcast_to(values, (count, k)).copy())
-
-    return Solution(
-        x=per_target(answer.x, problem.dtype, columns),
-        rss=per_target(answer.rss, problem.real_dtype),
-        ok=per_target(~xp.isnan(answer.rss), bool),
-        rank=per_problem(answer.rank, xp.int64),
-        cond=per_problem(answer.cond, problem.real_dtype),
-        method=per_problem(answer.method, xp.int8),
-    )
+    def solve(self, members: Array, answer: Answer) -> None:
+        for system in self.by_size(members):
+            auto.solve(system, answer)

@@ -1,5 +1,9 @@
 """A whole problem, be it one system or a stack, from the gate to its Solution."""
 
+from typing import Any
+
+import numpy as np
+
 from gpulsq.backend.protocol import Array
 from gpulsq.operand import Index, cut
 from gpulsq.problem import Problem
@@ -14,15 +18,20 @@ def solve(problem: Problem) -> Solution:
         return solution(problem, find_answer(problem))
 
 
-def solution(problem: Problem, answer: Answer) -> Solution:
-    xp = problem.backend.xp
+def solution(problem: Problem, answer: Answer, segments: int | None = None) -> Solution:
+    """In the user's shape and place. Any groups or windows, `segments` of them, come first."""
+    layout = problem.layout if segments is None else problem.layout.segmented(segments)
+
+    def shaped(values: Array, dtype: Any, per_problem: bool = False) -> Array:
+        return problem.delivered(layout.shaped(values, dtype, per_problem))
+
     return Solution(
-        x=problem.shaped(answer.x.swapaxes(1, 2), problem.dtype),
-        rss=problem.shaped(answer.rss, problem.real_dtype),
-        ok=problem.shaped(~xp.isnan(answer.rss), bool),
-        rank=problem.shaped(answer.rank, xp.int64, per_problem=True),
-        cond=problem.shaped(answer.cond, problem.real_dtype, per_problem=True),
-        method=problem.shaped(answer.method, xp.int8, per_problem=True),
+        x=shaped(answer.x, problem.dtype),
+        rss=shaped(answer.rss, problem.real_dtype),
+        ok=shaped(~problem.backend.xp.isnan(answer.rss), bool),
+        rank=shaped(answer.rank, np.int64, per_problem=True),
+        cond=shaped(answer.cond, problem.real_dtype, per_problem=True),
+        method=shaped(answer.method, np.int8, per_problem=True),
     )
 
 

@@ -10,10 +10,11 @@ from typing import Any
 from gpulsq import thresholds
 from gpulsq.backend.protocol import Array, Limits, Solved, Tile
 from gpulsq.doubled import Doubled, exact_product
-from gpulsq.problem import Arrays, Problem, without_absent_rows
+from gpulsq.problem import Problem
 from gpulsq.solvers import qr, survey
 from gpulsq.solvers.factorization import has_full_rank
 from gpulsq.solvers.system import System
+from gpulsq.source import Arrays, without_absent_rows
 
 
 def sliding_sums(terms: Doubled, count: int, xp: Any) -> Doubled:

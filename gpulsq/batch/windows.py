@@ -11,16 +11,18 @@ from typing import Any
 
 from gpulsq import thresholds
 from gpulsq.backend.protocol import Array, Solved, Tile
-from gpulsq.batch import segments
+from gpulsq.batch import segments, stacks
 from gpulsq.batch.window_sums import ArrayKernels, sliding_sums
 from gpulsq.doubled import Doubled
 from gpulsq.errors import InputError, InputTypeError
+from gpulsq.layout import Layout
 from gpulsq.operand import Index, cut, length, positions
-from gpulsq.problem import Arrays, Problem, working_type
+from gpulsq.problem import Problem, working_type
 from gpulsq.result import Method, Solution
 from gpulsq.solvers import auto, survey
 from gpulsq.solvers.answer import Answer
 from gpulsq.solvers.system import System
+from gpulsq.source import Arrays
 
 # A chunk keeps the sums of each of its rows: at most this many rows, and about this many numbers.
 CHUNK_ROWS, CHUNK_ELEMENTS = 256, 1 << 16
@@ -31,7 +33,7 @@ MOST_COLUMNS = 96
 
 def solve(problem: Problem, window: int | None, min_rows: int | None) -> Solution:
     with problem.backend.session(problem.order):
-        return segments.solution(problem, find_answer(problem, window, min_rows), problem.rows)
+        return stacks.solution(problem, find_answer(problem, window, min_rows), problem.rows)
 
 
 def find_answer(problem: Problem, window: int | None, min_rows: int | None) -> Answer:
@@ -238,5 +240,5 @@ class _Chunks:
 class _Triangles(Arrays):
     rows: Array  # where each member's window ends
 
-    def describe(self, member: int, problem: Problem) -> str:
+    def describe(self, member: int, layout: Layout) -> str:
         return _name(int(self.rows[member]))

@@ -8,9 +8,9 @@ import numpy as np
 
 from gpulsq.backend.protocol import Array
 from gpulsq.errors import InputError, ShapeError
+from gpulsq.layout import Layout
 from gpulsq.regression import distributions, inference
 from gpulsq.regression.arrays import on_host, real_array
-from gpulsq.regression.layout import Layout
 from gpulsq.regression.model import Model
 
 

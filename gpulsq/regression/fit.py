@@ -14,7 +14,6 @@ from gpulsq.regression.clusters import codes_of
 from gpulsq.regression.estimates import Estimates, Names, find_constant, first_term
 from gpulsq.regression.hac import check_lags
 from gpulsq.regression.inputs import Inputs, errors_in_terms_of, read_inputs
-from gpulsq.regression.layout import Layout
 from gpulsq.regression.pieces import Spans
 from gpulsq.regression.results import Fit
 from gpulsq.regression.rows import Rows
@@ -92,7 +91,7 @@ def fit(
             rows = Rows(problem, estimates, spans, kind, lags, clusters)
             robust = None if kind == "classical" else rows.robust()
             at_home = estimates.moved(rows.home)
-    layout = Layout.of_stack(problem)
+    layout = problem.layout
     if spans is None:
         with at_home.backend.session():
             require_clusters(robust)

@@ -161,13 +161,7 @@ def read_inputs(
 
     terms = default_terms(X.shape[-1] + intercept, intercept)
     if features is not None:
-        terms = terms[:intercept] + tuple(map(str, features))
-        if len(set(terms)) < len(terms):
-            twice = next(term for term in terms if terms.count(term) > 1)
-            raise InputError(
-                f"Two terms would be named {twice!r}. Rename the column or, if it is the "
-                "intercept's, pass intercept=False."
-            )
+        terms = named_terms(features, intercept)
     library = None if frame is None else frames.library_of(frame)
     targets = None if targets is None else tuple(map(str, targets))
     names = Names(terms, targets, features=features, formula=spec, library=library)
@@ -203,3 +197,14 @@ def errors_in_terms_of(names: Names) -> Iterator[None]:
             if columns is not None:
                 text = f"{at[0]}, in the column {columns[int(at[3] or 0)]!r},{text[at.end() :]}"
         raise type(error)(text) from None
+
+
+def named_terms(features: Any, intercept: bool) -> tuple[str, ...]:
+    terms = ("intercept",) * intercept + tuple(map(str, features))
+    if len(set(terms)) < len(terms):
+        twice = next(term for term in terms if terms.count(term) > 1)
+        raise InputError(
+            f"Two terms would be named {twice!r}. Rename the column or, if it is the "
+            "intercept's, pass intercept=False."
+        )
+    return terms

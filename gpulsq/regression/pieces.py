@@ -3,10 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-import numpy as np
-
 from gpulsq.backend.protocol import Array
-from gpulsq.batch.segments import SIZES_PER_DOUBLING, Segments
+from gpulsq.batch.segments import Segments
 from gpulsq.operand import cut, positions
 from gpulsq.problem import Problem
 from gpulsq.solvers.system import System
@@ -36,34 +34,20 @@ class Piece(NamedTuple):
         source, xp = self.system.source, self.system.backend.xp
         if not isinstance(source, Segments):
             return by_row[rows]
-        own = positions(self.system.members, xp) % len(source.starts)
-        at = source.starts[own][:, None] + positions(rows, xp)
-        at = xp.minimum(at, source.stops[own][:, None] - 1)  # padding has weight zero
-        picked = by_row[at if source.order is None else source.order[at]]
+        at, _ = source.rows_of(positions(self.system.members, xp), positions(rows, xp))
+        picked = by_row[at]
         return picked[0] if len(picked) == 1 else picked
 
 
 def pieces(problem: Problem, spans: Spans | None, tile_rows: int, targets: slice) -> list[Piece]:
     """Pieces that cover all members, in tiles of about `tile_rows` rows over all their members."""
-    systems = [System.whole(problem, problem.source)] if spans is None else _by_size(problem, spans)
+    systems = [System.whole(problem, problem.source)]
+    if spans is not None:
+        segments = Segments(problem, *spans, str)
+        systems = segments.by_size(problem.backend.xp.arange(segments.shape[0]))
     return [
         Piece(system.select(members).with_targets(targets), cut(system.shape[1], tile_rows))
         for system in systems
         if system.shape[0]
         for members in cut(system.shape[0], tile_rows // max(1, system.shape[1]))
     ]
-
-
-def _by_size(problem: Problem, spans: Spans) -> list[System]:
-    """Segments of like size, as padded stacks."""
-    backend, xp = problem.backend, problem.backend.xp
-    sizes = xp.tile(spans.stops - spans.starts, problem.source.shape[0])
-    if not len(sizes):
-        return []
-    classes = xp.ceil(xp.log2(sizes) * SIZES_PER_DOUBLING).astype(xp.int64)
-    systems = []
-    for size_class in np.flatnonzero(backend.to_host(xp.bincount(classes))).tolist():
-        chosen = backend.nonzero(classes == size_class)
-        padded = Segments(problem, *spans, str, int(sizes[chosen].max()))
-        systems.append(System(problem, padded, chosen, slice(0, padded.shape[3]), masked=True))
-    return systems

@@ -10,6 +10,7 @@ import numpy as np
 from gpulsq.backend.protocol import Array, Backend
 from gpulsq.batch.labels import group_rows
 from gpulsq.errors import InputError, ShapeError
+from gpulsq.layout import Layout
 from gpulsq.operand import Index, Operand, cut, length, within
 from gpulsq.problem import FLOAT64
 from gpulsq.regression import distributions, frames
@@ -17,7 +18,6 @@ from gpulsq.regression.arrays import on_host
 from gpulsq.regression.clusters import codes_of
 from gpulsq.regression.estimates import Names
 from gpulsq.regression.inputs import Reader, new_rows
-from gpulsq.regression.layout import Layout
 from gpulsq.regression.model import Model, pick
 
 INTERVALS = (None, "confidence", "prediction")

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpulsq.backend.protocol import Array
+from gpulsq.layout import Layout
 from gpulsq.regression import contrasts as tests
 from gpulsq.regression import distributions
 from gpulsq.regression.estimates import Estimates, Names, Robust
-from gpulsq.regression.layout import Layout
 from gpulsq.regression.model import Model
 
 if TYPE_CHECKING:

@@ -7,15 +7,15 @@ from gpulsq.backend.devices import deliver
 from gpulsq.backend.protocol import Array
 from gpulsq.errors import InputError
 from gpulsq.operand import cut, length
-from gpulsq.problem import Problem, float_type, without_absent_rows
+from gpulsq.problem import Problem, float_type
 from gpulsq.regression import sandwich
 from gpulsq.regression.estimates import KEPT_MEAT, Estimates, Robust
 from gpulsq.regression.fingerprint import fingerprint
 from gpulsq.regression.hac import hac_sums
 from gpulsq.regression.inference import standard_errors
-from gpulsq.regression.layout import Layout
 from gpulsq.regression.pieces import Piece, Spans, pieces
 from gpulsq.regression.sandwich import LEVERAGE_MARGIN, SandwichSums
+from gpulsq.source import without_absent_rows
 
 
 @dataclass
@@ -163,8 +163,8 @@ class Rows:
             runs = cut(rows, most)
             backend.each(fill, [(m, r) for m in cut(owners, most // max(1, rows)) for r in runs])
             if what == "leverage":
-                return self.home(Layout.of_stack(problem).shaped(found[:, :, 0], per_problem=True))
-            return self.home(Layout.of_stack(problem).shaped(found))
+                return self.home(problem.layout.shaped(found[:, :, 0], per_problem=True))
+            return self.home(problem.layout.shaped(found))
 
     def residual_scale(self) -> Array:
         """(..., n, k): the root of each row's weight over the noise's deviation."""
@@ -177,7 +177,7 @@ class Rows:
             roots = xp.ones((1, rows, 1)) if weights is None else weights.read(members, run) ** 0.5
             inverse = self.estimates.sigma2[:, None, :] ** -0.5
             scale = self._times(roots, inverse, members, self._segments(), run)
-            return self.home(Layout.of_stack(problem).full(scale))
+            return self.home(problem.layout.full(scale))
 
     def _segments(self) -> Array | None:
         """For each row, its group, or the window that ends at it."""

@@ -11,8 +11,9 @@ from gpulsq.backend.devices import as_array, backend_of
 from gpulsq.backend.protocol import Array, Backend, Tile
 from gpulsq.errors import InputError, ShapeError
 from gpulsq.operand import cut
-from gpulsq.problem import FLOAT64, numeric_array, without_absent_rows
+from gpulsq.problem import FLOAT64, numeric_array
 from gpulsq.regression.clusters import ClusterTotals
+from gpulsq.source import without_absent_rows
 
 KINDS = ("classical", "HC0", "HC1", "HC2", "HC3", "HAC", "cluster")
 # Within this of one, a leverage counts as one: 1 - h would have four digits or fewer.

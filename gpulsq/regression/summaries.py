@@ -8,9 +8,9 @@ import numpy as np
 from gpulsq.backend.devices import backend_of
 from gpulsq.backend.protocol import Array
 from gpulsq.errors import InputError, ShapeError
+from gpulsq.layout import Layout
 from gpulsq.regression.estimates import Estimates, Names, Robust, default_terms, first_term
 from gpulsq.regression.inference import standard_errors
-from gpulsq.regression.layout import Layout
 from gpulsq.regression.results import Fit
 from gpulsq.regression.sandwich import SandwichSums
 

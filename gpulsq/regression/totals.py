@@ -8,9 +8,10 @@ import numpy as np
 from gpulsq import thresholds
 from gpulsq.backend.protocol import Array, Backend, Tile
 from gpulsq.operand import Operand, cut
-from gpulsq.problem import FLOAT64, Arrays, Problem
+from gpulsq.problem import FLOAT64, Problem
 from gpulsq.regression.pieces import Piece, Spans, pieces
 from gpulsq.solvers.answer import Answer
+from gpulsq.source import Arrays
 
 TARGETS_AT_ONCE = 256
 # Squares are centred by a subtraction of sums, which saves a copy, if that loses six bits at most.

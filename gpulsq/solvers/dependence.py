@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 from gpulsq import thresholds
 from gpulsq.backend.protocol import Array, Backend, Tile
 from gpulsq.operand import Index
-from gpulsq.problem import Source
 from gpulsq.solvers.extended import power_of_two
 from gpulsq.solvers.factorization import Factorization
 from gpulsq.solvers.refine import Goal, Refined, refine
 from gpulsq.solvers.system import Moments, System
+from gpulsq.source import Source
 
 
 class Split(NamedTuple):

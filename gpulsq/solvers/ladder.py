@@ -114,7 +114,7 @@ def _accepted(
 
 def _refuse(system: System, cause: str) -> NoReturn:
     problem = system.problem
-    which = system.source.describe(int(within(system.members, 0)), problem)
+    which = system.source.describe(int(within(system.members, 0)), problem.layout)
     raise MethodError(
         f"method={problem.options.method!r} cannot solve {which}: A {cause}. "
         "Use method='auto' or 'svd', which give the minimum-norm solution."

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from gpulsq.backend.protocol import Array, Tile
 from gpulsq.operand import Index, cut
-from gpulsq.problem import Arrays, Source, row_weights
 from gpulsq.solvers.system import System, largest_tile
+from gpulsq.source import Arrays, Source, row_weights
 
 SPARSE_SHARE = 4  # a member with at most one row in this many is worth gathering
 

@@ -11,8 +11,9 @@ from gpulsq import thresholds
 from gpulsq.backend.protocol import Array, Backend, Kernels, Limits, Tile
 from gpulsq.doubled import Doubled
 from gpulsq.operand import Index, cut, length, within
-from gpulsq.problem import Arrays, Problem, Source, row_weights, without_absent_rows
+from gpulsq.problem import Problem
 from gpulsq.solvers.extended import Sliced, power_of_two
+from gpulsq.source import Arrays, Source, row_weights, without_absent_rows
 
 # A tile has at least this many rows where memory allows, so that matmul outweighs adding it up.
 LEAST_TILE_ROWS = 512

@@ -11,12 +11,12 @@ from gpulsq import thresholds
 from gpulsq.backend.protocol import Array, Tile
 from gpulsq.doubled import Doubled
 from gpulsq.operand import Index, length, positions
-from gpulsq.problem import Arrays, Source
 from gpulsq.solvers import ladder, survey
 from gpulsq.solvers.extended import extended_product
 from gpulsq.solvers.factorization import Part, Transposed
 from gpulsq.solvers.refine import Goal, refine
 from gpulsq.solvers.system import Moments, System
+from gpulsq.source import Arrays, Source
 
 
 def factorize(system: System) -> tuple[list[Part], Array]:

@@ -56,7 +56,7 @@ class ChunkProblem(Problem):
     def refuse(self, name: str, member: int, row: int, column: int, value: Any) -> NoReturn:
         place, array = self.place, self.inputs[name]
         if name != "A":
-            column = self.place_of(member, column if name == "b" else 0)[-1]
+            column = self.layout.place_of(member, column if name == "b" else 0)[-1]
         else:
             column -= self.intercept
         names = {"A": place.names, "b": place.targets}.get(name)

@@ -10,14 +10,15 @@ import dask.array as da
 import numpy as np
 
 from gpulsq.backend.cpu import CPU
-from gpulsq.backend.devices import as_array, backend_of
+from gpulsq.backend.devices import as_array
 from gpulsq.backend.protocol import Array
 from gpulsq.batch import stacks
 from gpulsq.errors import GpulsqError
+from gpulsq.layout import Layout
 from gpulsq.problem import Options, Problem
 from gpulsq.regression import fit as regression
+from gpulsq.regression.arrays import on_host
 from gpulsq.regression.estimates import Estimates, Robust
-from gpulsq.regression.layout import Layout
 from gpulsq.regression.results import Fit
 from gpulsq.result import Solution
 from gpulsq.streaming import is_dask
@@ -104,17 +105,13 @@ def solve(inputs: Mapping[str, Any], options: Options, device: str | None) -> So
 
     found = Solution(*map(field, _FIELDS, shapes, types))
     found._method = found._method.map_blocks(
-        _on_host, meta=np.empty((0,) * found.rank.ndim, np.int8)
+        on_host, meta=np.empty((0,) * found.rank.ndim, np.int8)
     )
     return found
 
 
 def _field(name: str, solution: Solution) -> Array:
     return getattr(solution, name)
-
-
-def _on_host(array: Array) -> np.ndarray:
-    return backend_of(array).to_host(array)
 
 
 def fit(inputs: Mapping[str, Any], keywords: dict[str, Any], use_t: bool | None) -> Fit:
@@ -147,7 +144,7 @@ def fit(inputs: Mapping[str, Any], keywords: dict[str, Any], use_t: bool | None)
 def _fit(keywords: dict[str, Any], X: Any, y: Any, weights: Any = None) -> tuple[Any, ...]:
     """A block's arrays with axes (*batch, k, ...), as if no two targets shared anything."""
     found = regression.fit(X, y, weights=weights, **keywords)
-    estimates, robust, layout = found._e.moved(_on_host), found._model.robust, found._layout
+    estimates, robust, layout = found._e.moved(on_host), found._model.robust, found._layout
     arrays = {field.name: getattr(estimates, field.name) for field in fields(Estimates)}
     del arrays["intercept"], arrays["ridge"]
     arrays |= {name: getattr(robust, name) for name in Robust._fields[1:] if robust}
@@ -155,7 +152,7 @@ def _fit(keywords: dict[str, Any], X: Any, y: Any, weights: Any = None) -> tuple
     def spread(name: str, values: Array) -> Array:
         if values is None:
             return None
-        values, axis = _on_host(values), len(layout.axes) - 1
+        values, axis = on_host(values), len(layout.axes) - 1
         if name == "meat":
             return np.moveaxis(layout.full(np.moveaxis(values, 1, -1)), -1, axis)[..., None, :, :]
         if name in ("coef", "rss", "tss", "stderr"):

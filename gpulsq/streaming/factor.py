@@ -8,11 +8,12 @@ from gpulsq import thresholds
 from gpulsq.backend.protocol import Array, Backend
 from gpulsq.doubled import Doubled
 from gpulsq.operand import cut
-from gpulsq.problem import Arrays, Problem, working_type
+from gpulsq.problem import Problem, working_type
 from gpulsq.solvers import auto, normal
 from gpulsq.solvers.answer import Answer
 from gpulsq.solvers.extended import power_of_two
 from gpulsq.solvers.system import System
+from gpulsq.source import Arrays
 from gpulsq.streaming import limits, products
 from gpulsq.streaming.products import rounded, sliced
 from gpulsq.streaming.sums import Sums

@@ -8,9 +8,10 @@ import numpy as np
 from gpulsq.backend.devices import deliver
 from gpulsq.backend.protocol import Array
 from gpulsq.batch import stacks
-from gpulsq.errors import InputError, InputTypeError, ShapeError
+from gpulsq.errors import InputTypeError, ShapeError
 from gpulsq.problem import Options, Problem
 from gpulsq.regression.estimates import find_constant
+from gpulsq.regression.inputs import named_terms
 from gpulsq.regression.results import Fit
 from gpulsq.regression.summaries import fit_from_summaries
 from gpulsq.result import Solution
@@ -79,14 +80,7 @@ class Fitted:
             if given is not None and (isinstance(given, str) or len(given) != count):
                 raise ShapeError(f"{what} must be a list of {count}, one for each column.")
         if names is not None:
-            terms = ["intercept"] * problem.intercept + [*map(str, names)]
-            if len(set(terms)) < len(terms):
-                twice = next(term for term in terms if terms.count(term) > 1)
-                raise InputError(
-                    f"Two terms would be named {twice!r}. Rename the column or, if it is the "
-                    "intercept's, pass intercept=False."
-                )
-            keywords |= {"terms": terms, "features": names}
+            keywords |= {"terms": named_terms(names, problem.intercept), "features": names}
 
         def arranged(array: Array) -> Array:
             # A Fit has the groups within each target.

@@ -12,10 +12,11 @@ from gpulsq.backend.protocol import Array, Tile
 from gpulsq.batch.labels import group_rows
 from gpulsq.errors import InputError, InputTypeError, NonFiniteError, ShapeError
 from gpulsq.operand import Index
-from gpulsq.problem import Options, Problem, Source
+from gpulsq.problem import Options, Problem
 from gpulsq.regression.arrays import on_host, real_array
 from gpulsq.solvers import survey
 from gpulsq.solvers.system import System
+from gpulsq.source import Source
 
 
 class Regression(Problem):

@@ -11,7 +11,6 @@ from operator import add
 from gpulsq import thresholds
 from gpulsq.backend.protocol import Array, Backend, Tile
 from gpulsq.operand import Index, cut
-from gpulsq.problem import Source
 from gpulsq.regression.ridge.centring import Centring
 from gpulsq.regression.ridge.data import read_columns, read_targets, unscaled, weights_of
 from gpulsq.regression.ridge.svd import (
@@ -25,6 +24,7 @@ from gpulsq.result import Method
 from gpulsq.solvers import auto, ladder, normal, survey
 from gpulsq.solvers.factorization import accurate, largest_eigenvalue
 from gpulsq.solvers.system import System
+from gpulsq.source import Source
 
 # Numbers in one block of the workspace, where the back end's tiles are smaller: a matmul needs
 # about this many to run at full rate against a large U.

@@ -7,7 +7,10 @@ import numpy as np
 
 from gpulsq.backend.devices import backend_of
 from gpulsq.backend.protocol import Array
-from gpulsq.problem import Problem
+
+
+def subscript(index: Any) -> str:
+    return f"[{', '.join(str(int(at)) for at in index)}]"
 
 
 @dataclass(frozen=True)
@@ -21,11 +24,6 @@ class Layout:
     own_rows: bool  # whether what follows from the rows alone still differs along k
     dtype: np.dtype[Any]
 
-    @classmethod
-    def of_stack(cls, problem: Problem) -> "Layout":
-        members, targets = tuple(problem.member_axes), tuple(problem.target_axes)
-        return cls(problem.axes, members, targets, problem.vectors, problem.own_rows, problem.dtype)
-
     def segmented(self, count: int) -> "Layout":
         """Member m of a layout without batch axes becomes the members m * count + s."""
         members, targets = ((1, 0), ()) if self.member_axes else ((0,), (1,))
@@ -35,6 +33,15 @@ class Layout:
     def unsegmented(self) -> "Layout":
         members, targets = ((), (0,)) if self.target_axes else ((0,), ())
         return Layout(self.axes[1:], members, targets, self.vectors, self.own_rows, self.dtype)
+
+    def place_of(self, member: int, target: int = 0) -> tuple[int, ...]:
+        """The (*batch, k) position of a member's target."""
+        place = [0] * len(self.axes)
+        for axes, flat in ((self.member_axes, member), (self.target_axes, target)):
+            sizes = [max(1, self.axes[axis]) for axis in axes]
+            for axis, at in zip(axes, np.unravel_index(flat, sizes), strict=True):
+                place[axis] = int(at)
+        return tuple(place)
 
     def full(self, values: Array, one_target: bool = False) -> Array:
         """(m, ..., k or 1) -> (*batch, ..., k), a view that may repeat itself."""
