@@ -37,6 +37,7 @@ def run_jobs() -> None:
         gpulsq.solve(a, b, device="cpu")
         gpulsq.solve(a, b, weights=b * b, device="cpu")
         gpulsq.solve(a.reshape(-1, 32, 4), b.reshape(-1, 32), device="cpu")
+        gpulsq.fit(a, b, cluster=np.arange(len(b)) % 100, device="cpu")
         for window in (20, 5000):
             gpulsq.solve_rolling(a, b, window, device="cpu")
 

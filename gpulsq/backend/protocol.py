@@ -29,15 +29,15 @@ class Tile(NamedTuple):
 class Limits(NamedTuple):
     """The options, and what an answer must meet to be accepted."""
 
-    ridge: float
-    unpenalized: int  # how many leading columns the ridge leaves alone
-    drop: bool
-    weighted: bool  # if not, a kernel never reads its weights
-    tolerance: float
-    rss_tolerance: float
-    cutoff: float
-    rcond: float  # 0 for none
-    whiten: bool  # whether `Solved.whitener` is wanted
+    ridge: float = 0.0
+    unpenalized: int = 0  # how many leading columns the ridge leaves alone
+    drop: bool = False
+    weighted: bool = False  # if not, a kernel never reads its weights
+    tolerance: float = 0.0
+    rss_tolerance: float = 0.0
+    cutoff: float = 0.0
+    rcond: float = 0.0  # 0 for none
+    whiten: bool = False  # whether `Solved.whitener` is wanted
     ones: int = 0  # 1 if A has a first column of ones that the tile leaves out
 
 
@@ -54,7 +54,7 @@ class Kernels(Protocol):
     """Compiled forms of array code, for real tiles as they were read, with no rows zeroed.
 
     Sums are laid out as (m, d + 1, d + k): the upper triangle of A'W[A b], and b'Wb below it.
-    All but `solve_windows` take `Limits.ones`.
+    The first three take `Limits.ones`.
     """
 
     def sums(self, tile: Tile, limits: Limits) -> Array:
@@ -65,6 +65,12 @@ class Kernels(Protocol):
 
     def gradient(self, tile: Tile, x: Doubled, limits: Limits) -> tuple[Doubled, Array]:
         """A'W(b - A x) in doubled precision, and the rss."""
+
+    def totals_by_code(self, tile: Tile, codes: Array, count: int) -> Array:
+        """For one member, and each code below `count`: A'b over its rows, and how many exist.
+
+        The result is (count, k d + 1). Rows that do not exist must hold zeros.
+        """
 
     def solve_windows(
         self, tile: Tile, middles: Doubled, length: int, limits: Limits

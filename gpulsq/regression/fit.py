@@ -142,4 +142,9 @@ def _estimates(problem: Problem, answer: Answer, totals: Totals) -> Estimates:
 
 
 def _cluster_codes(labels: Any, problem: Problem) -> Array:
+    """A small integer for each row, the same within each cluster."""
+    if type(labels) is np.ndarray and labels.dtype.kind == "i" and problem.backend.xp is np:
+        fits = labels.shape == (problem.rows,) and problem.rows > 0
+        if fits and labels.min() >= 0 and labels.max() < problem.rows // 64:
+            return labels.astype(np.int64)  # they are such already, which saves a sort
     return codes_of(group_rows(labels, problem.rows, problem.backend, "cluster"), problem.backend)

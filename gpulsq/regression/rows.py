@@ -87,7 +87,8 @@ class Rows:
 
             def work(rows: slice) -> SandwichSums:
                 labels = tuple(piece.pick(codes, rows) for codes in self.clusters)
-                return sandwich.tile_sums(kind, piece.system.tile(rows), coef, whitener, labels)
+                tile, kernels = piece.system.tile(rows), piece.system.gram_kernels()
+                return sandwich.tile_sums(kind, tile, coef, whitener, labels, kernels)
 
             if kind == "HAC":
                 sums = hac_sums(piece, coef, whitener, e.nobs[own], self.lags)

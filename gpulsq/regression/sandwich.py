@@ -5,14 +5,16 @@ orthonormal, so rounding errors grow with kappa where the textbook sandwich has 
 """
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from gpulsq.backend.devices import as_array, backend_of
-from gpulsq.backend.protocol import Array, Backend, Tile
+from gpulsq.backend.protocol import Array, Backend, Kernels, Limits, Tile
 from gpulsq.errors import InputError, ShapeError
 from gpulsq.operand import cut
 from gpulsq.problem import FLOAT64, numeric_array
-from gpulsq.regression.clusters import ClusterTotals
+from gpulsq.regression.clusters import ClusterTotals, Part
+from gpulsq.solvers.system import symmetric
 from gpulsq.source import without_absent_rows
 
 KINDS = ("classical", "HC0", "HC1", "HC2", "HC3", "HAC", "cluster")
@@ -129,26 +131,28 @@ def tile_rows(backend: Backend, kind: str, columns: int, targets: int) -> int:
     if kind in ("cluster", "HAC"):
         stretch = CLUSTER_STRETCH if kind == "cluster" else 1
         return max(64, stretch * backend.tile_elements // (columns * targets + 1))
-    return max(64, 2 * columns, backend.tile_elements // (columns + targets + 1))
+    return max(64, 2 * columns, 2 * backend.tile_elements // (columns + targets + 1))
 
 
 def tile_sums(
-    kind: str, tile: Tile, coef: Array, whitener: Array, labels: tuple[Array, ...] = ()
+    kind: str,
+    tile: Tile,
+    coef: Array,
+    whitener: Array,
+    labels: tuple[Array, ...] = (),
+    kernels: Kernels | None = None,
 ) -> SandwichSums:
-    """The sums of a tile that has any intercept's column, and zeros in its absent rows."""
+    """The sums of a tile that has any intercept's column, and zeros in its absent rows.
+
+    `kernels` are for a tile of one member, whose labels are integers from zero up.
+    """
     backend = backend_of(coef)
     xp, (a, b, weights) = backend.xp, tile
     residual = b - a @ coef
     if weights is not None:
         residual = residual * weights
     if kind == "cluster":
-        members, rows, targets = residual.shape
-        values = xp.empty((members, rows, targets * a.shape[2] + 1))
-        scores = values[:, :, :-1].reshape(members, rows, targets, a.shape[2])
-        xp.multiply(residual[:, :, :, None], a[:, :, None, :], out=scores)
-        values[:, :, -1] = 1.0 if weights is None else weights[:, :, 0] != 0
-        ways = [(some,) for some in labels] + [labels] * (len(labels) == 2)
-        return SandwichSums(kind, ways=tuple(ClusterTotals.of(way, values) for way in ways))
+        return SandwichSums(kind, ways=_cluster_totals(tile._replace(b=residual), labels, kernels))
 
     z, blind = a @ whitener, None
     if kind in ("HC2", "HC3"):
@@ -158,7 +162,35 @@ def tile_sums(
         blind = xp.zeros(whitener.shape)
         if alone.any():
             blind = backend.gram(z * (alone if weights is None else alone * xp.sqrt(weights)))
+    if kernels and residual.shape[2] == 1:
+        scores = Tile(z, z[:, :, :0], residual * residual)
+        upper = kernels.sums(scores, Limits(weighted=True))[:, :-1]
+        return SandwichSums(kind, symmetric(upper, xp)[:, None], blind)
     return SandwichSums(kind, _weighted_grams(backend, z, residual), blind)
+
+
+def _cluster_totals(
+    tile: Tile, labels: tuple[Array, ...], kernels: Kernels | None
+) -> tuple[ClusterTotals, ...]:
+    """Of the scores of a tile whose b is its weighted residual: for each way, then their cells."""
+    a, residual, weights = tile
+    xp, (members, rows, targets) = backend_of(residual).xp, residual.shape
+
+    @cache
+    def by_row() -> Array:
+        values = xp.empty((members, rows, targets * a.shape[2] + 1))
+        scores = values[:, :, :-1].reshape(members, rows, targets, a.shape[2])
+        xp.multiply(residual[:, :, :, None], a[:, :, None, :], out=scores)
+        values[:, :, -1] = 1.0 if weights is None else weights[:, :, 0] != 0
+        return values
+
+    def totals(way: tuple[Array, ...]) -> ClusterTotals:
+        if kernels and rows and len(way) == 1 and (count := int(way[0].max()) + 1) <= rows:
+            found = kernels.totals_by_code(tile, way[0], count)
+            return ClusterTotals((Part((xp.arange(count),), found[None]),))
+        return ClusterTotals.of(way, by_row())
+
+    return tuple(map(totals, [(some,) for some in labels] + [labels] * (len(labels) == 2)))
 
 
 def leverage(backend: Backend, z: Array, weights: Array | None) -> Array:

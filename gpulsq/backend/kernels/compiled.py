@@ -155,6 +155,18 @@ def gradient_members(
 
 
 @_kernel
+def totals_by_code(a: Any, b: Any, weights: Any, weighted: bool, codes: Any, totals: Any) -> None:
+    d, k = a.shape[2], b.shape[2]
+    for r in range(len(codes)):
+        own = totals[codes[r]]
+        for t in range(k):
+            scale = b[0, r, t]
+            for j in range(d):
+                own[t * d + j] += scale * a[0, r, j]
+        own[k * d] += not weighted or weights[0, r, 0] != 0
+
+
+@_kernel
 def solve_windows(
     a: Any,
     b: Any,

@@ -57,6 +57,12 @@ class CpuKernels:
         total = _gathered(_from_lanes(sums, count), pieces)
         return total[:, :d], total.high[:, d]
 
+    def totals_by_code(self, tile: Tile, codes: Array, count: int) -> Array:
+        totals = np.zeros((count, tile.a.shape[2] * tile.b.shape[2] + 1))
+        others = (tile.weights is not None, np.ascontiguousarray(codes, np.int64), totals)
+        _run(compiled.totals_by_code, _inputs(tile), others)
+        return totals
+
     def solve_windows(
         self, tile: Tile, middles: Doubled, length: int, limits: Limits
     ) -> tuple[Solved, Array]:
@@ -160,4 +166,4 @@ def _to_lanes(values: Doubled) -> Array:
 
 def _from_lanes(lanes: Array, count: int) -> Array:
     members_first = lanes.transpose(0, -1, *range(1, lanes.ndim - 1))
-    return members_first.reshape(-1, *lanes.shape[1:-1])[:count]
+    return members_first.reshape(len(lanes) * LANES, *lanes.shape[1:-1])[:count]
