@@ -36,7 +36,7 @@ class CpuKernels:
     def sums(self, tile: Tile, limits: Limits) -> Array:
         pieces, tile, limits = _spread(tile, limits)
         found = _sums(tile, limits)
-        return found.reshape(-1, pieces, *found.shape[1:]).sum(axis=1)
+        return found.reshape(len(found) // pieces, pieces, *found.shape[1:]).sum(axis=1)
 
     def doubled_sums(self, tile: Tile, limits: Limits) -> Doubled:
         pieces, tile, limits = _spread(tile, limits)
