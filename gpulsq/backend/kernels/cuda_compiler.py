@@ -3,7 +3,7 @@
 import functools
 import inspect
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numba_cuda_mlir import cuda, extending, types
 
@@ -16,7 +16,7 @@ for _module in (cuda_thread, per_problem, thresholds):
         if inspect.isfunction(_function) and _function.__module__ == _module.__name__:
             extending.register_jitable(typing_registry=extending.typing_registry)(_function)
 
-_TYPES = {bool: types.boolean, int: types.int64, float: types.float64}
+_TYPES: dict[Any, Any] = {bool: types.boolean, int: types.int64, float: types.float64}
 _TYPES[cuda_thread.Pointer] = types.CPointer(types.float64)
 _TYPES[Limits] = types.BaseTuple.from_types(
     [_TYPES[kind] for kind in Limits.__annotations__.values()], Limits
