@@ -126,7 +126,8 @@ class Report:
         return bool(found)
 
     def test(self, deadline):
-        selection = ["-k", "cupy"]
+        # These have no GPU tests, and need DuckDB, which a bare machine may lack.
+        selection = ["-k", "cupy", "--ignore-glob=*test_cli*", "--ignore=tests/test_cores.py"]
         if self.rehearse:
             # The suite has its own run; one file shows that this step works.
             selection.append("tests/test_lstsq.py")

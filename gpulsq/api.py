@@ -108,7 +108,7 @@ def solve_groups(
 def solve_rolling(
     A: Any,
     b: Any,
-    window: int | None,
+    window: int | str | None,
     *,
     min_rows: int | None = None,
     method: str = "auto",
@@ -124,9 +124,9 @@ def solve_rolling(
     Args:
         A: (n, d).
         b: (n,) or (n, k).
-        window: how many rows a window spans, or None for all the rows so far.
+        window: how many rows a window spans, or None or "expanding" for all the rows so far.
         min_rows: a window in which fewer rows exist is NaN, with ok=False. Rows of weight zero and
-            dropped rows do not count. The default is `window`, or d if that is None.
+            dropped rows do not count. The default is `window`, or d if it expands.
 
     Returns:
         A Solution whose row i is the window that ends at row i: x is (n, d[, k]).

@@ -16,7 +16,7 @@ try:
     from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 except ModuleNotFoundError as error:
     raise ImportError(
-        "gpulsq.sklearn needs scikit-learn. Install it with: pip install 'gpulsq[sklearn]'"
+        "gpulsq.sklearn needs scikit-learn. Install it, or gpulsq's extra [sklearn]."
     ) from error
 
 from gpulsq.backend.devices import as_array, backend_of, deliver

@@ -8,7 +8,6 @@ import tracemalloc
 import matplotlib
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose, assert_array_equal
@@ -31,10 +30,12 @@ COLUMNS = {
 X, Y = np.c_[COLUMNS["a"], COLUMNS["b"]], np.c_[COLUMNS["y"], COLUMNS["z"]]
 
 
-@pytest.fixture(params=[pd, pl], ids=["pandas", "polars"])
+@pytest.fixture(params=["pandas", "polars"])
 def make(request):
     def frame(*names, **changed):
-        return request.param.DataFrame({n: COLUMNS[n] for n in names or COLUMNS} | changed)
+        return pytest.importorskip(request.param).DataFrame(
+            {n: COLUMNS[n] for n in names or COLUMNS} | changed
+        )
 
     return frame
 
@@ -121,6 +122,7 @@ def test_a_gap_in_a_formula_is_blamed_on_its_own_term(make):
 
 def test_a_formula_means_the_same_in_each_library():
     columns = COLUMNS | {"flag": COLUMNS["a"] > 0, "g": COLUMNS["g"][::-1]}
+    pl = pytest.importorskip("polars")
     frames = [pd.DataFrame(columns), pl.DataFrame(columns)]
     frames += [
         frames[0].astype({"g": pd.CategoricalDtype(["absent", "north", "south", "west"])}),
@@ -435,7 +437,7 @@ def test_plot(n):
 )
 def test_a_missing_library_names_its_extra(monkeypatch, module, call, extra):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(ImportError, match=rf"gpulsq\[{extra}\]"):
+    with pytest.raises(ImportError, match=rf"extra \[{extra}\]"):
         call()
 
 

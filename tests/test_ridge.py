@@ -7,7 +7,6 @@ import tracemalloc
 import mpmath
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 
 from gpulsq.errors import InputError, InputTypeError, NonFiniteError, ShapeError
@@ -314,8 +313,9 @@ def test_shapes():
         found.predict(X[:, :1])
 
 
-@pytest.mark.parametrize("library", [pd, pl], ids=["pandas", "polars"])
+@pytest.mark.parametrize("library", ["pandas", "polars"])
 def test_frames_keep_and_match_their_names(library):
+    library = pytest.importorskip(library)
     X, y, w = random_data(24, 2, 2)
     run = np.repeat(list("pqr"), 8).tolist()
     columns = {"a": X[:, 0], "y": y[:, 0], "b": X[:, 1], "z": y[:, 1], "w": w, "run": run}

@@ -6,7 +6,6 @@ import sys
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 import scipy.sparse
 from sklearn import linear_model
@@ -121,7 +120,7 @@ def test_types_frames_and_pickling(name):
     X, y, _ = random_data(20, 2, 1)
     model = getattr(ours, name)().fit(X.astype("f4"), y[:, 0])
     assert model.coef_.dtype == model.predict(X.astype("f4")).dtype == np.float32
-    for library in (pd, pl):
+    for library in (pd, pytest.importorskip("polars")):
         frame = library.DataFrame({"u": X[:, 0], "v": X[:, 1]})
         model = pickle.loads(pickle.dumps(model.fit(frame, library.Series(y[:, 0]), 2.0)))
         assert list(model.feature_names_in_) == ["u", "v"]
@@ -155,5 +154,5 @@ def test_refusals():
 def test_a_missing_scikit_learn_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "sklearn.base", None)
     monkeypatch.delitem(sys.modules, "gpulsq.sklearn")
-    with pytest.raises(ImportError, match=r"gpulsq\[sklearn\]"):
+    with pytest.raises(ImportError, match=r"extra \[sklearn\]"):
         importlib.import_module("gpulsq.sklearn")

@@ -31,15 +31,15 @@ TARGETS_AT_ONCE = 32
 MOST_COLUMNS = 96
 
 
-def solve(problem: Problem, window: int | None, min_rows: int | None) -> Solution:
+def solve(problem: Problem, window: int | str | None, min_rows: int | None) -> Solution:
     with problem.backend.session(problem.order):
         return stacks.solution(problem, find_answer(problem, window, min_rows), problem.rows)
 
 
-def find_answer(problem: Problem, window: int | None, min_rows: int | None) -> Answer:
+def find_answer(problem: Problem, window: int | str | None, min_rows: int | None) -> Answer:
     """Its member m * n + i is the window of the problem's member m that ends at row i."""
     backend, xp, rows = problem.backend, problem.backend.xp, problem.rows
-    span, min_rows = _checked(window, min_rows, problem)
+    span, min_rows = checked(window, min_rows, problem)
     with backend.session(problem.order):
         segments.prepare(problem, "solve_rolling")
         owners, _, columns, targets = problem.source.shape
@@ -64,7 +64,10 @@ def _name(row: int) -> str:
     return f"the window that ends at row {row}"
 
 
-def _checked(window: Any, min_rows: Any, problem: Problem) -> tuple[int, int]:
+def checked(window: Any, min_rows: Any, problem: Problem) -> tuple[int, int]:
+    """The rows that a window spans at most, and the fewest that give it an answer."""
+    if isinstance(window, str) and window == "expanding":
+        window = None
     for name, value in (("window", window), ("min_rows", min_rows)):
         if value is not None and (not isinstance(value, Integral) or isinstance(value, bool)):
             raise InputTypeError(f"{name}={value!r} must be a whole number of rows, or None.")

@@ -69,8 +69,7 @@ def _check_options(options: argparse.Namespace) -> None:
     if options.plot and importlib.util.find_spec("matplotlib") is None:
         raise CommandError(
             Exit.UNAVAILABLE,
-            "--plot needs matplotlib, from the extra [plot]. In gpulsq's source folder, run: "
-            "pip install '.[plot]'",
+            "--plot needs matplotlib. Install it, or gpulsq's extra [plot].",
         )
 
 

@@ -110,9 +110,8 @@ def _solve(
         spans = Spans(grouping.order, grouping.edges[:-1], grouping.edges[1:])
         return answer, find_totals(problem, spans), spans, names._replace(keys=grouping.keys)
     if window is not None:
-        expanding = isinstance(window, str) and window == "expanding"
-        answer = windows.find_answer(problem, None if expanding else window, min_rows)
-        span = problem.rows if expanding else min(int(window), problem.rows)
+        answer = windows.find_answer(problem, window, min_rows)
+        span, _ = windows.checked(window, min_rows, problem)
         stops = xp.arange(1, problem.rows + 1)
         spans = Spans(None, xp.maximum(stops - span, 0), stops)
         return answer, window_totals(problem, span), spans, names._replace(rolling=True)

@@ -24,7 +24,7 @@ class Design(NamedTuple):
 
 
 def _formulaic() -> Any:
-    return frames.require("formulaic", "A formula", "'gpulsq[formula]'")
+    return frames.require("formulaic", "A formula", "it, or gpulsq's extra [formula]")
 
 
 def designs(

@@ -17,7 +17,7 @@ def require(module: str, purpose: str, remedy: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         library = module.partition(".")[0]
-        raise ImportError(f"{purpose} needs {library}. Run: pip install {remedy}") from error
+        raise ImportError(f"{purpose} needs {library}. Install {remedy}.") from error
 
 
 def wrap(value: Any, name: str) -> Any:

@@ -21,7 +21,7 @@ INK, LINE = "#27608f", "#d1495b"
 
 
 def plot_fit(fit: "Fit", target: int | str, at: int | tuple[int, ...]) -> Any:
-    pyplot = frames.require("matplotlib.pyplot", "plot()", "'gpulsq[plot]'")
+    pyplot = frames.require("matplotlib.pyplot", "plot()", "it, or gpulsq's extra [plot]")
     from scipy.special import ndtri
 
     name, fitted, resid, leverage, standard = _diagnostics(fit, target, at)
@@ -108,7 +108,7 @@ def _cloud(panel: Any, x: np.ndarray, y: np.ndarray, trend: bool) -> None:
             aspect="auto",
             interpolation="nearest",
             cmap=LinearSegmentedColormap.from_list("density", ["#a9c8e2", INK, "#0b2238"]),
-            norm=LogNorm(SPARSE_CELL, max(counts.max(), 2 * SPARSE_CELL)),
+            norm=LogNorm(SPARSE_CELL, max(int(counts.max()), 2 * SPARSE_CELL)),
         )
         lone = counts[cells] <= SPARSE_CELL
         panel.scatter(x[lone], y[lone], s=5, color="#6fa0c9", linewidths=0)
@@ -116,6 +116,6 @@ def _cloud(panel: Any, x: np.ndarray, y: np.ndarray, trend: bool) -> None:
         bins = min(TREND_BINS, max(2, len(x) // 30))
         own = across * bins // CELLS
         sizes = np.bincount(own)
-        full = sizes >= min(20, sizes.max())
+        full = sizes >= min(20, int(sizes.max()))
         means = [np.bincount(own, values)[full] / sizes[full] for values in (x, y)]
         panel.plot(*means, color=LINE, linewidth=1.5)
