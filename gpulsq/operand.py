@@ -113,7 +113,11 @@ class Operand:
 
 def _take_rows(matrix: Array, rows: Array) -> Array:
     # take is the faster, but it first copies a matrix that is not contiguous.
-    return matrix.take(rows, axis=0) if matrix.flags.c_contiguous else matrix[rows]
+    if matrix.flags.c_contiguous:
+        return matrix.take(rows, axis=0)
+    if matrix.flags.f_contiguous:
+        return matrix.T.take(rows, axis=1).transpose(1, 2, 0)
+    return matrix[rows]
 
 
 def _unravel(flat: Array, shape: tuple[int, ...]) -> list[Array]:

@@ -23,7 +23,8 @@ def pieces(system: System) -> list[Index]:
 
 
 def _targets_at_once(system: System) -> int:
-    return max(LEAST_TARGETS, system.backend.piece_elements // max(32, system.shape[2]))
+    _, rows, columns, _ = system.shape
+    return max(LEAST_TARGETS, system.backend.piece_elements // max(1, min(rows, 32), columns))
 
 
 def solve(system: System, answer: Answer) -> None:
