@@ -4,6 +4,7 @@ import os
 import pickle
 import re
 from functools import reduce
+from itertools import pairwise
 from operator import add
 from pathlib import Path
 
@@ -13,10 +14,12 @@ import statsmodels.api as sm
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpulsq import InputError, solve
+from gpulsq.problem import Options, Problem
 from gpulsq.regression import model, rows
 from gpulsq.regression.fit import fit
-from gpulsq.regression.sandwich import sandwich_sums
+from gpulsq.regression.sandwich import tile_sums
 from gpulsq.regression.summaries import fit_from_summaries
+from gpulsq.solvers.system import System
 from tests.test_reference import CEILINGS, read_nist
 
 COVARIANCES = ("classical", "HC0", "HC1", "HC2", "HC3", "HAC", "one-way", "two-way")
@@ -375,18 +378,20 @@ def test_summaries_and_blocks_give_the_same_fit(device, cov):
     e = fit(put(X), put(y), weights=put(w))._e
     ways = {"one-way": 1, "two-way": 2}.get(cov, 0)
     if cov != "classical":
-        blocks = [
-            sandwich_sums(
-                "cluster" if ways else cov,
-                X[run],
-                y[run],
-                e.coef,
-                e.whitener,
-                weights=w[run],
-                cluster=tuple(labels[run].T.astype(str)[:ways]),
-            )
-            for run in np.split(np.arange(120), [0, 1, 3, 20, 30, 40, 50, 60, 100])
-        ]
+        problem = Problem(put(X), put(y), put(w), Options(), None, intercept=True)
+        system, kind = System.whole(problem, problem.source), "cluster" if ways else cov
+        runs = [slice(*ends) for ends in pairwise([0, 0, 1, 3, 20, 30, 40, 50, 60, 100, 120])]
+        with problem.backend.session():
+            blocks = [
+                tile_sums(
+                    kind,
+                    system.tile(run),
+                    e.coef,
+                    e.whitener,
+                    tuple(labels[run].T.astype(str)[:ways]),
+                )
+                for run in runs
+            ]
         sums = reduce(add, pickle.loads(pickle.dumps(blocks)) if device.name == "numpy" else blocks)
     parts = ("coef", "whitener", "null", "rank", "rss", "tss", "nobs", "log_weights")
     found = fit_from_summaries(**{p: getattr(e, p) for p in parts}, vectors=True, sandwich=sums)

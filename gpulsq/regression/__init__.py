@@ -28,15 +28,13 @@ From summaries, with no rows:
 
 Robust covariances, from a second pass over blocks of any size and in any order:
 
-    from gpulsq.regression.sandwich import sandwich_sums
+    from gpulsq.regression.sandwich import tile_sums
 
-    sums = sandwich_sums("HC3", X, y, coef, whitener, intercept=True, weights=w, drop=False)
-    sums = sums + sandwich_sums("HC3", ...)  # the next block; sums also pickle
+    sums = tile_sums("HC3", tile, coef, whitener)
+    sums = sums + tile_sums("HC3", ...)  # the next tile; sums also pickle
     result = fit_from_summaries(..., sandwich=sums)
 
-X is (rows, d - intercept), y is (rows, k) and weights are (rows,). Clusters take "cluster" and
-`cluster=(labels,)` or `cluster=(labels, other_labels)`, of any type that sorts. With groups, keep
-sums for each from its own rows, `coef[g : g + 1]` and `whitener[g : g + 1]`, and pass them as a
-list. `sandwich.covariance_kind` checks a user's `cov` and `cluster`. "HAC" needs the rows in
-order, so only `fit` offers it.
+Tiles are those of `System.tile`. Clusters take "cluster" and one or two arrays of labels, of any
+type that sorts. `sandwich.covariance_kind` checks a user's `cov` and `cluster`. "HAC" needs the
+rows in order, and has its own sums.
 """

@@ -8,14 +8,11 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from gpulsq.backend.devices import as_array, backend_of
+from gpulsq.backend.devices import backend_of
 from gpulsq.backend.protocol import Array, Backend, Kernels, Limits, Tile
-from gpulsq.errors import InputError, ShapeError
-from gpulsq.operand import cut
-from gpulsq.problem import FLOAT64, numeric_array
+from gpulsq.errors import InputError
 from gpulsq.regression.clusters import ClusterTotals, Part
 from gpulsq.solvers.system import symmetric
-from gpulsq.source import without_absent_rows
 
 KINDS = ("classical", "HC0", "HC1", "HC2", "HC3", "HAC", "cluster")
 # Within this of one, a leverage counts as one: 1 - h would have four digits or fewer.
@@ -78,53 +75,6 @@ class SandwichSums:
             scores = totals[:, :, :-1].reshape(shape).swapaxes(1, 2) @ whitener[:, None]
             meat = meat + grams(backend, scores) * factor[:, None, None, None]
         return meat, fewest
-
-
-def sandwich_sums(
-    kind: str,
-    X: Any,
-    y: Any,
-    coef: Array,
-    whitener: Array,
-    *,
-    intercept: bool = True,
-    weights: Any = None,
-    cluster: tuple[Any, ...] = (),
-    drop: bool = False,
-) -> SandwichSums:
-    """The sums of one block of rows, which may be empty, on the device of `coef`.
-
-    X is (rows, d - intercept), y is (rows,) or (rows, k), and weights are (rows,). `coef` is
-    (1, d, k) and `whitener` is (1, d, d); or, for targets with rows of their own, they are
-    (k, d, 1) and (k, d, d), and weights may be (rows, k). `drop` leaves out rows with a NaN.
-    """
-    if covariance_kind(kind, bool(cluster)) != kind or kind in ("classical", "HAC"):
-        raise InputError(f"cov={kind!r} cannot be summed over blocks. Use HC0 to HC3, or cluster.")
-    backend = backend_of(coef)
-    xp, (members, columns, targets) = backend.xp, coef.shape
-    X, y = numeric_array(X, "X"), numeric_array(y, "y")
-    y = y[:, None] if y.ndim == 1 else y
-    if X.shape != (len(y), columns - intercept) or y.shape[1] != members * targets:
-        raise ShapeError(f"X {X.shape} and y {y.shape} do not suit coefficients {coef.shape}.")
-    if weights is not None:
-        weights = numeric_array(weights, "weights")
-        weights = weights[None, :, None] if weights.ndim == 1 else weights.T[:, :, None]
-    inputs = (X[None], y[None] if members == 1 else y.T[:, :, None], weights)
-    labels = tuple(map(as_array, cluster))
-
-    def work(rows: slice) -> SandwichSums:
-        a, b, w = (
-            None if part is None else backend.load(backend.place(part[:, rows]), FLOAT64)
-            for part in inputs
-        )
-        if intercept:
-            a = xp.concatenate([xp.ones((1, rows.stop - rows.start, 1)), a], axis=2)
-        tile = without_absent_rows(Tile(a, b, w), drop, xp)
-        return tile_sums(kind, tile, coef, whitener, tuple(some[rows] for some in labels))
-
-    with backend.session():
-        runs = cut(len(y), tile_rows(backend, kind, columns, targets) // members)
-        return backend.fold(work, runs, SandwichSums.__add__)
 
 
 def tile_rows(backend: Backend, kind: str, columns: int, targets: int) -> int:
