@@ -12,10 +12,10 @@ CMD ["--help"]
 # CUDA's libraries come as wheels, and its driver from the host.
 FROM base AS gpu
 ARG CUDA=cuda13
-RUN --mount=type=bind,target=/source sh /source/docker/install.sh /opt/gpulsq "$CUDA,dask,plot"
+RUN --mount=type=bind,rw,target=/source sh /source/docker/install.sh /opt/gpulsq "$CUDA,dask,plot"
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 1000:1000
 
 FROM base AS cpu
-RUN --mount=type=bind,target=/source sh /source/docker/install.sh /opt/gpulsq dask,plot
+RUN --mount=type=bind,rw,target=/source sh /source/docker/install.sh /opt/gpulsq dask,plot
 USER 1000:1000

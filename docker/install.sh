@@ -1,6 +1,6 @@
 #!/bin/sh
 # Usage: install.sh PREFIX EXTRAS
-# Install this source tree in a new virtual environment, and compile the CPU kernels.
+# Install this source tree in a new virtual environment, which compiles the CPU kernels.
 set -eu
 prefix=$1
 here=$(cd "$(dirname "$0")" && pwd)
@@ -8,5 +8,3 @@ here=$(cd "$(dirname "$0")" && pwd)
 python3 -m venv "$prefix"
 "$prefix/bin/pip" install --no-cache-dir --disable-pip-version-check "$here/..${2:+[$2]}"
 install -m 755 "$here/with-kernels" "$prefix/bin/"
-"$prefix/bin/python" "$here/warm.py" "$prefix/kernels"
-chmod -R a+rX "$prefix/kernels"

@@ -1,10 +1,9 @@
 """The entry points."""
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from typing import Any, ParamSpec
+from typing import Any
 
 import numpy as np
 
@@ -14,14 +13,14 @@ from gpulsq.batch import groups as grouped
 from gpulsq.batch import stacks, windows
 from gpulsq.decompositions.factor import Factor
 from gpulsq.decompositions.pseudoinverse import pseudoinverse
-from gpulsq.decompositions.singular_values import solve_with_singular_values
 from gpulsq.errors import NonFiniteError
-from gpulsq.problem import Options, Problem, numeric_array
-from gpulsq.regression import fit as regression
-from gpulsq.regression.results import Fit
+from gpulsq.options import Options, solve_options
+from gpulsq.problem import Problem, numeric_array
 from gpulsq.result import Solution
 from gpulsq.solvers import small
 from gpulsq.streaming import is_dask
+
+_DEFAULTS = Options()
 
 
 def solve(
@@ -55,23 +54,16 @@ def solve(
         device: "cpu", "cuda" or "cuda:N". By default, where the input is; large NumPy jobs go to
             a GPU if there is one. Results come back to where the input is.
     """
+    options = solve_options(method, ridge, missing, rcond, precise)
     if not type(A) is type(b) is np.ndarray or weights is not None:
         if is_dask(A, b, weights):
             from gpulsq.streaming import dask
 
-            options = Options(method, ridge, missing, rcond, precise)
             return dask.solve(A, b, weights=weights, device=device, **asdict(options))
         A, b = numeric_array(A, "A"), numeric_array(_required(b), "b")
-    if (
-        weights is rcond is None
-        and precise is False
-        and type(ridge) is float
-        and (method, ridge, missing) == ("auto", 0.0, "raise")
-        and (found := small.solve(A, b, device))
-    ):
-        return found
-    options = Options(method, ridge, missing, rcond, precise).as_in_lstsq()
-    return stacks.solve(Problem(A, b, weights, options, device))
+        weights = None if weights is None else numeric_array(weights, "weights")
+    found = small.solve(A, b, weights, options, device)
+    return found or stacks.solve(Problem(A, b, weights, options, device))
 
 
 def _required(b: Any) -> Any:
@@ -101,7 +93,7 @@ def solve_groups(
     Returns:
         A Solution whose first axis follows `keys`, the sorted labels: x is (groups, d[, k]).
     """
-    options = Options(method, ridge, missing, rcond, precise).as_in_lstsq()
+    options = solve_options(method, ridge, missing, rcond, precise)
     return grouped.solve(Problem(A, _required(b), weights, options, device), groups)
 
 
@@ -131,28 +123,8 @@ def solve_rolling(
     Returns:
         A Solution whose row i is the window that ends at row i: x is (n, d[, k]).
     """
-    options = Options(method, ridge, missing, rcond, precise).as_in_lstsq()
+    options = solve_options(method, ridge, missing, rcond, precise)
     return windows.solve(Problem(A, _required(b), weights, options, device), window, min_rows)
-
-
-_Arguments = ParamSpec("_Arguments")
-
-
-def _also_on_dask(in_memory: Callable[_Arguments, Fit]) -> Callable[_Arguments, Fit]:
-    @functools.wraps(in_memory)
-    def either(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> Fit:
-        if not is_dask(*args, *kwargs.values()):
-            return in_memory(*args, **kwargs)
-        from gpulsq.streaming import dask
-
-        on_dask: Callable[..., Fit] = dask.fit
-        return on_dask(*args, **kwargs)
-
-    either.__module__ = __name__  # so that it pickles by name
-    return either
-
-
-fit = _also_on_dask(regression.fit)
 
 
 def factor(
@@ -167,7 +139,7 @@ def factor(
     device: str | None = None,
 ) -> Factor:
     """Factor A, (..., n, d), for right-hand sides that come later. The keywords are `solve`'s."""
-    return Factor(A, weights, Options(method, ridge, missing, rcond, precise).as_in_lstsq(), device)
+    return Factor(A, weights, solve_options(method, ridge, missing, rcond, precise), device)
 
 
 @contextmanager
@@ -183,8 +155,11 @@ def pinv(A: Any, *, rcond: float | None = None, device: str | None = None) -> Ar
 
     `rcond` is as in `numpy.linalg.pinv`. To solve a problem, `solve` is faster and more accurate.
     """
+    A, options = numeric_array(A, "A"), _DEFAULTS if rcond is None else Options(rcond=rcond)
+    if (found := small.pinv(A, options, device)) is not None:
+        return found
     with _without_keywords():
-        return pseudoinverse(Problem(A, None, None, Options(rcond=rcond), device))
+        return pseudoinverse(Problem(A, None, None, options, device))
 
 
 def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Array, Array, Array, Array]:
@@ -198,13 +173,17 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Array, Array, Arr
         s: (..., min(n, d)). The singular values of a.
     """
     a, b = numeric_array(a, "A"), numeric_array(_required(b), "b")
-    # Past the tiny sizes, the general route's singular values, from its factor, are the cheaper.
-    if a.size <= small.UNTHREADED_ELEMENTS and rcond is None and (found := small.solve(a, b, None)):
-        residuals = np.array(found.rss, ndmin=1)[: None if len(a) > len(found.x) else 0]
-        return found.x, residuals, np.int32(found.rank), small.singular_values(a, found.x.dtype)
-    problem = Problem(a, b, None, Options(rcond=rcond).as_in_lstsq(), None)
-    with _without_keywords():
-        found, values = solve_with_singular_values(problem)
+    options = solve_options("auto", 0.0, "raise", rcond, False)
+    if both := small.lstsq(a, b, options):
+        found, values = both
+        has_residuals = len(a) > len(found.x) == found.rank
+        residuals = np.array(found.rss, ndmin=1)[: None if has_residuals else 0]
+        return found.x, residuals, np.int32(found.rank), values
+    problem = Problem(a, b, None, options, None, spectrum=True)
+    with _without_keywords(), problem.backend.session(problem.order):
+        answer = stacks.find_answer(problem)
+        found = stacks.solution(problem, answer)
+        values = problem.stacked(answer.values, problem.real_dtype)
     with backend_of(found.x).session():
         residuals = found.rss[..., None] if problem.vectors else found.rss
         if problem.rows <= problem.columns or (found.rank < problem.columns).any():

@@ -87,6 +87,22 @@ def exact_product(a: Any, b: Any) -> Doubled:
     )
 
 
+def plus_product(total: Doubled, a: Any, b: Any) -> Doubled:
+    """total + a b in four operations, for a kernel's values, where a and b may be doubled.
+
+    The sum must start from an anchor of over twice any partial sum's size. Its high part then
+    stays within a factor of three, so that the change in it is exact (Rump, 2009).
+    """
+    u, v = (getattr(factor, "high", factor) for factor in (a, b))
+    high = u.fused_multiply_add(v, total.high)
+    lost = u.fused_multiply_add(v, total.high - high)
+    if isinstance(a, Doubled):
+        lost = a.low.fused_multiply_add(v, lost)
+    if isinstance(b, Doubled):
+        lost = b.low.fused_multiply_add(u, lost)
+    return Doubled(high, total.low + lost)
+
+
 def _halves(value: Any) -> tuple[Any, Any]:
     stretched = value * _SPLITTER
     high = stretched - (stretched - value)

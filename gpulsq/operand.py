@@ -71,10 +71,13 @@ class Operand:
             self.array = array.transpose(*range(axis), *range(axis + 1, array.ndim), axis)
             self.member_shape, self.column_shape = members, columns
 
-    def read(self, members: Index, rows: Index, columns: Index | None = None) -> Array:
+    def read(
+        self, members: Index, rows: Index, columns: Index | None = None, for_kernel: bool = False
+    ) -> Array:
         """(members or 1, rows, columns) on the device.
 
-        `rows` may be (members, rows) indices, if `members` is an array.
+        `rows` may be (members, rows) indices, if `members` is an array. A kernel may take the block
+        as it lies.
         """
         if columns is None:
             columns = slice(0, self.shape[2])
@@ -82,6 +85,8 @@ class Operand:
         if self.shared:
             members = slice(0, 1)
         block = (self._slice if self.flat else self._gather)(members, rows, columns)
+        if for_kernel and type(block) is np.ndarray and block.dtype in self.backend.kernel_types:
+            return block
         return self.backend.load(block, self.dtype)
 
     def _slice(self, members: Index, rows: Index, columns: Index) -> Array:

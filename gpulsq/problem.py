@@ -1,70 +1,27 @@
 """The one input gate: options, types, shapes, weights and missing values."""
 
 import math
-from dataclasses import dataclass, replace
-from numbers import Real
 from typing import Any, NoReturn
 
 import numpy as np
 
-from gpulsq import thresholds
 from gpulsq.backend.devices import as_array, backend_of, choose_backend, deliver
 from gpulsq.backend.protocol import Array, Backend, Limits, Tile
 from gpulsq.errors import GpulsqError, InputError, InputTypeError, NonFiniteError, ShapeError
 from gpulsq.layout import Layout, subscript
 from gpulsq.operand import Operand, cut
+from gpulsq.options import Options, accuracy_of
 from gpulsq.source import Arrays
 
-METHODS = ("auto", "normal", "qr", "svd")
-MISSING = ("raise", "drop", "propagate")
 FLOAT64, COMPLEX128 = np.dtype(np.float64), np.dtype(np.complex128)
-
-
-@dataclass(frozen=True)
-class Options:
-    """The keywords that every entry point shares, checked."""
-
-    method: str = "auto"
-    ridge: float = 0.0
-    missing: str = "raise"
-    rcond: float | None = None
-    precise: bool = False
-
-    def __post_init__(self) -> None:
-        for name, allowed in (("method", METHODS), ("missing", MISSING)):
-            value = getattr(self, name)
-            if not isinstance(value, str) or value not in allowed:
-                raise InputError(f"{name}={value!r} is not known. Use one of {allowed}.")
-        if not isinstance(self.precise, bool | np.bool_):
-            raise InputTypeError(f"precise={self.precise!r} must be True or False.")
-        object.__setattr__(self, "ridge", _number(self.ridge, "ridge"))
-        if not 0 <= self.ridge < math.inf:
-            raise InputError(f"ridge={self.ridge} must be finite and not negative.")
-        if self.rcond is not None:
-            object.__setattr__(self, "rcond", _number(self.rcond, "rcond"))
-
-    def as_in_lstsq(self) -> "Options":
-        """LAPACK, and so NumPy's lstsq, takes an rcond outside (0, 1) for machine precision."""
-        if self.rcond is None or 0 < self.rcond < 1:
-            return self
-        return replace(self, rcond=thresholds.UNIT_ROUNDOFF)
-
-
-def _number(value: Any, name: str) -> float:
-    if getattr(value, "ndim", None) == 0:
-        value = value.item()
-    if not isinstance(value, Real):
-        raise InputTypeError(f"{name} must be one real number, not {type(value).__name__}.")
-    if math.isnan(value):
-        raise InputError(f"{name} is NaN. Give a number.")
-    return float(value)
 
 
 def numeric_array(value: Any, name: str) -> Array:
     """`value` as an array of a type that can be solved for."""
     if type(value) is np.ndarray and value.dtype is FLOAT64:
         return value
-    if hasattr(value, "toarray") or getattr(value, "is_sparse", False) is True:
+    kind = type(value)  # a frame is slow to say that it has no such column
+    if hasattr(kind, "toarray") or (hasattr(kind, "is_sparse") and value.is_sparse is True):
         raise InputTypeError(
             f"{name} is a sparse matrix, and gpulsq solves dense problems. Pass {name}.toarray(), "
             "or use scipy.sparse.linalg.lsqr."
@@ -82,9 +39,9 @@ def numeric_array(value: Any, name: str) -> Array:
     except ValueError as error:
         raise ShapeError(f"{name} is not a rectangular array of numbers: {error}") from error
     if array.dtype.kind not in "biu" and array.dtype.char not in "fdFD":
-        kind = {"U": "text", "S": "text", "T": "text", "O": "Python objects or text"}
+        held = {"U": "text", "S": "text", "T": "text", "O": "Python objects or text"}
         raise InputTypeError(
-            f"{name} holds {kind.get(array.dtype.kind, array.dtype)}, which gpulsq cannot solve "
+            f"{name} holds {held.get(array.dtype.kind, array.dtype)}, which gpulsq cannot solve "
             f"for. Convert it to float32, float64 or their complex types, as in "
             f"{name}.astype(float)."
         )
@@ -115,7 +72,8 @@ class Problem:
     differ along it, and otherwise over targets. So a shared A is factored once.
 
     With `intercept`, A is read with a first column of ones that no ridge penalises. With
-    `inference`, the answer also holds what covariances need.
+    `inference`, the answer also holds what covariances need, and with `spectrum` A's singular
+    values.
     """
 
     def __init__(
@@ -128,8 +86,10 @@ class Problem:
         placed_as: "Problem | None" = None,
         intercept: bool = False,
         inference: bool = False,
+        spectrum: bool = False,
     ) -> None:
-        self.options, self.intercept, self.inference = options, intercept, inference
+        self.options, self.intercept = options, intercept
+        self.inference, self.spectrum = inference, spectrum
         named = {"A": a, "b": b, "weights": weights}
         self.inputs = {
             name: numeric_array(value, name)
@@ -169,17 +129,12 @@ class Problem:
 
     def limits(self, tile: Tile) -> Limits:
         """The options as a kernel takes them."""
-        options = self.options
-        return Limits(
-            ridge=options.ridge,
+        limits = accuracy_of(*self._types, self.columns, self.options).limits
+        return limits._replace(
             unpenalized=int(self.intercept),
-            drop=options.missing == "drop",
             weighted=tile.weights is not None,
-            tolerance=self.tolerance,
-            rss_tolerance=self.rss_tolerance,
-            cutoff=self.cutoff,
-            rcond=options.rcond or 0.0,
             whiten=self.inference,
+            triangle=limits.triangle or self.spectrum,
         )
 
     def _align(self) -> dict[str, Array]:
@@ -210,7 +165,7 @@ class Problem:
             ) from None
         for name, view in views.items():
             view = view[(None,) * (len(self.axes) + 2 - view.ndim)]
-            if name != "b" and not isinstance(view, np.ma.MaskedArray):
+            if name != "b" and not hasattr(view, "mask"):
                 repeats = (stride == 0 for stride in view.strides[:-2])
                 view = view[tuple(slice(0, 1) if same else slice(None) for same in repeats)]
             views[name] = view
@@ -230,19 +185,12 @@ class Problem:
         return ", ".join(f"{name} has shape {array.shape}" for name, array in self.inputs.items())
 
     def _choose_precision(self) -> None:
-        design = float_type(self.inputs["A"])
-        self.dtype = np.promote_types(design, float_type(self.inputs.get("b", self.inputs["A"])))
-        self.real_dtype = np.finfo(self.dtype).dtype
-        single = self.real_dtype == np.float32
-        self.tolerance = thresholds.tolerance(single)
-        self.rss_tolerance = self.tolerance * (1 if single else thresholds.RSS_SLACK)
-        if self.options.precise:
-            self.tolerance = thresholds.PRECISE_TOLERANCE
-            self.rss_tolerance = 128 * thresholds.UNIT_ROUNDOFF
-        # An explicit rcond replaces the allowance for rounding in the data.
-        rounded = np.finfo(design).dtype == np.float32 and self.options.rcond is None
-        self.promised_kappa = thresholds.PROMISED_KAPPA["single" if rounded else "double"]
-        self.cutoff = thresholds.rank_cutoff(self.columns, 2.0**-23 if rounded else 0.0)
+        a = self.inputs["A"]
+        self._types = float_type(a), float_type(self.inputs.get("b", a))
+        found = accuracy_of(*self._types, self.columns, self.options)
+        self.dtype, self.real_dtype = found.dtype, found.real_dtype
+        self.tolerance, self.rss_tolerance = found.tolerance, found.rss_tolerance
+        self.promised_kappa, self.cutoff = found.promised_kappa, found.cutoff
 
     def _blocks(self, name: str) -> list[Array]:
         """A placed input in blocks of bounded size, cut along the axes that are outermost."""

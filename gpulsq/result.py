@@ -1,6 +1,5 @@
 """What a solve returns."""
 
-from collections.abc import Callable
 from enum import IntEnum
 from typing import Any
 
@@ -33,25 +32,16 @@ class Solution:
         keys: the sorted labels, from `solve_groups`; otherwise None.
     """
 
-    __slots__ = ("_cond", "_method", "keys", "ok", "rank", "rss", "x")
+    __slots__ = ("_method", "cond", "keys", "ok", "rank", "rss", "x")
 
-    def __init__(
-        self, x: Any, rss: Any, ok: Any, rank: Any, cond: Any | Callable[[], Any], method: Any
-    ) -> None:
+    def __init__(self, x: Any, rss: Any, ok: Any, rank: Any, cond: Any, method: Any) -> None:
         self.x = x
         self.rss = rss
         self.ok = ok
         self.rank = rank
         self.keys: Any = None
-        self._cond = cond
+        self.cond = cond
         self._method = method
-
-    @property
-    def cond(self) -> Any:
-        # For a tiny problem the estimate would cost more than the solve, so it waits to be read.
-        if callable(self._cond):
-            self._cond = self._cond()
-        return self._cond
 
     @property
     def method(self) -> Any:

@@ -19,6 +19,10 @@ class Source(ABC):
     @abstractmethod
     def read(self, members: Index, rows: slice, targets: Index) -> Tile: ...
 
+    def read_for_kernel(self, members: Index, rows: slice, targets: Index) -> Tile:
+        """Possibly as the numbers lie, and with no column for an intercept."""
+        return self.read(members, rows, targets)
+
     def locate(self, member: int, row: int) -> tuple[int, int]:
         """The member and the row of the problem's own inputs that a row came from."""
         return member, row
@@ -51,6 +55,13 @@ class Arrays(Source):
         if self.intercept:
             a = xp.concatenate([xp.ones((*a.shape[:2], 1)), a], axis=2)
         return Tile(a, self.b.read(members, rows, targets), weights)
+
+    def read_for_kernel(self, members: Index, rows: slice, targets: Index) -> Tile:
+        if not self.a.backend.kernel_types:
+            return self.read(members, rows, targets)
+        weights = None if self.weights is None else self.weights.read(members, rows, None, True)
+        a, b = self.a.read(members, rows, None, True), self.b.read(members, rows, targets, True)
+        return Tile(a, b, weights)
 
 
 def row_weights(tile: Tile, drop: bool, xp: Any) -> Array:

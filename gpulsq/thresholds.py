@@ -15,6 +15,8 @@ PROMISED_KAPPA = {"double": 1e10, "single": 1e5}
 PRECISE_TOLERANCE = 1e-22
 # Where x is refined, entries down to this share of |D x| meet the tolerance each on its own.
 SMALLEST_ENTRY_SHARE = 1e-6
+# So few targets are refined together, needed or not: their bits then depend on no other's data.
+FEW_TARGETS = 4
 # On an A of up to this many numbers that is cheap, so there a small entry alone calls for it.
 EACH_ENTRY_ELEMENTS = 2048
 # Rounding x to single precision uses some of the tolerance.
@@ -46,8 +48,14 @@ PLAIN_RESIDUAL_GROWTH = 1e3
 # No coefficient of a dependence that is above this share of the whole is taken for noise.
 DEPENDENCE_NOISE_LIMIT = 1e-3
 
+# From this order, the eigenvalues of R'R take half the time of R's singular values.
+EIGENVALUE_ORDER = 24
+
 # In doubled precision, a pivot below this share of its column's squared norm is rounding alone.
-LOST_PIVOT = 2.0**-100
+# Its root is a third of the smallest rank cutoff.
+LOST_PIVOT = 2.0**-93
+# A kernel sums this many rows at a time, and adds up those sums.
+BLOCK_ROWS = 32
 
 # Squared norms between these can be multiplied, divided and split without leaving the range.
 SMALLEST_SQUARE = 2.0**-400
@@ -75,9 +83,15 @@ def tolerance(single: bool) -> float:
     return TOLERANCE["single"] * SINGLE_MARGIN if single else TOLERANCE["double"]
 
 
-def doubled_rounding(rows: int) -> float:
-    """The errors of a running sum of `rows` terms in doubled precision, over GRAM_ROUNDING."""
-    return (1 + rows / 64) * UNIT_ROUNDOFF
+def rounding_of_sums(rows: int, doubled: bool) -> float:
+    """The errors of a kernel's running sum over `rows`, in units of GRAM_ROUNDING."""
+    blocks = rows / BLOCK_ROWS
+    return (4 + blocks / 32) * UNIT_ROUNDOFF if doubled else max(1.0, blocks / 256)
+
+
+def dependence_noise(spread: Any, misfit: Any, whole: Any) -> Any:
+    """Four standard errors of a coefficient in a null vector of norm `whole`."""
+    return 4 * spread * (misfit + RESIDUAL_ROUNDING * whole)
 
 
 def step_error(gain: Any, step: Any, residual: Any) -> Any:

@@ -74,9 +74,9 @@ def standin(monkeypatch):
 
 @pytest.fixture(params=["numpy", "compiled", "standin", "cupy"])
 def device(request, monkeypatch):
-    if request.param == "compiled":  # NumPy, with the kernels that only large jobs would get
-        monkeypatch.setattr(cpu, "KERNEL_WORK", 1)
-        monkeypatch.setattr(cpu, "FUSED_LEAST_MEMBERS", 2)
+    if request.param == "numpy":  # the array code alone, which is also what a card runs
+        monkeypatch.setattr(cpu, "KERNEL_WORK", float("inf"))
+    monkeypatch.setattr(cpu, "COMPILING_WORK", 1)
     if request.param in ("numpy", "compiled"):
         return Device("numpy", np)
     if request.param == "standin":

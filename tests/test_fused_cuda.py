@@ -16,9 +16,10 @@ import gpulsq
 from gpulsq.backend import cpu, devices
 from gpulsq.backend.kernels import cuda as fused
 from gpulsq.backend.kernels import cuda_thread, per_problem
-from gpulsq.backend.protocol import Limits, Solved, Tile
+from gpulsq.backend.protocol import Limits, Tile
 from gpulsq.errors import DeviceError, NonFiniteError
-from gpulsq.problem import Options, Problem
+from gpulsq.options import Options
+from gpulsq.problem import Problem
 from tests.oracle import assert_solves
 from tests.standin import ptx
 
@@ -99,7 +100,10 @@ def launch(xp, a, b, weights=None, whiten=False, **options):
     backend = devices.cuda_backend(0)
     solver = backend.fused_solver((len(b), *a.shape[1:], b.shape[2]), work=1)
     with backend.session():
-        return Solved(*map(xp.asnumpy, solver(tile, limits._replace(whiten=whiten))))
+        found = solver(tile, limits._replace(whiten=whiten))
+    whitener = found.spaces and xp.asnumpy(found.spaces[0])
+    arrays = {name: xp.asnumpy(getattr(found, name)) for name in ("x", "rss", "cond")}
+    return SimpleNamespace(whitener=whitener, **arrays)
 
 
 def member(solution, index):
@@ -256,7 +260,7 @@ def test_a_missing_compiler_is_an_error_only_under_the_switch(standin, monkeypat
 
 def test_the_cpu_kernels_work_beside_it(compiler, monkeypatch):
     compiler.compile_kernel(D, K, "90")
-    monkeypatch.setattr(cpu, "KERNEL_WORK", 1)
+    monkeypatch.setattr(cpu, "COMPILING_WORK", 1)
     a, b = gaussian(64, 20, 3), gaussian(64, 20, 1, seed=1)
     assert cpu.CPU.fused_solver((64, 20, 3, 1), a.size)
     assert_allclose(gpulsq.solve(a, b).x, np.linalg.pinv(a) @ b, atol=1e-13)

@@ -14,7 +14,8 @@ import statsmodels.api as sm
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpulsq import InputError, solve
-from gpulsq.problem import Options, Problem
+from gpulsq.options import Options
+from gpulsq.problem import Problem
 from gpulsq.regression import model, rows
 from gpulsq.regression.fit import fit
 from gpulsq.regression.sandwich import tile_sums

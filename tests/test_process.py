@@ -17,6 +17,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import gpulsq
 from gpulsq.backend import threads
+from gpulsq.backend.kernels import levels, library
 from tests.problems import gaussian, mixed_stack
 
 
@@ -50,33 +51,39 @@ def test_small_jobs_import_nothing_heavy():
         gpulsq.solve_rolling(A, b, 50)
         print(*sys.modules)
     """)
-    heavy = {"numba", "cupy", "pandas", "dask", "duckdb", "matplotlib", "sklearn", "scipy.stats"}
+    heavy = {"numba", "cupy", "pandas", "dask", "duckdb", "matplotlib", "sklearn", "scipy"}
     assert not heavy & set(loaded)
 
 
-LARGE_STACK = """
+def bare_copy(folder):
+    """The package as a checkout has it, with a compiler that hands over the built code at once."""
+    package = folder / "gpulsq"
+    shutil.copytree(library.BUILT.parents[2], package, ignore=lambda *_: ["__pycache__", "built"])
+    (folder / "code.o").write_bytes(library._machine_code(levels.of_this_cpu()))
+    (package / "backend" / "kernels" / "machine_code.py").write_text(
+        "import shutil, sys; shutil.copy('code.o', sys.argv[1]); print('compiled', flush=True)"
+    )
+
+
+STACK = """
     import numpy as np, gpulsq
-    from gpulsq.backend.kernels import compiled
-    A = np.random.default_rng(0).normal(size=(8000, 32, 3))
+    A = np.random.default_rng(0).normal(size=({}, 32, 3))
     assert np.allclose(gpulsq.solve(A, A.sum(axis=2)).x, 1)
-    print(gpulsq.__file__, sum(compiled.solve_members.stats.cache_hits.values()))
 """
 
 
-def test_kernels_are_cached_on_disk():
-    run_script(LARGE_STACK)
-    assert run_script(LARGE_STACK)[1] != "0"
+def test_a_bare_checkout_compiles_once_and_only_for_a_large_job(tmp_path):
+    bare_copy(tmp_path)
+    runs = [STACK.format(members) for members in (100, 40_000, 40_000)]
+    said = [run_script(code, tmp_path, XDG_CACHE_HOME=str(tmp_path)) for code in runs]
+    assert said == [[], ["compiled"], []]
 
 
-def test_kernels_work_where_no_cache_can_be_written(tmp_path):
-    # Files in the folders' places stop even a user whom permissions would not.
-    package = tmp_path / "gpulsq"
-    shutil.copytree(Path(gpulsq.__file__).parent, package, ignore=lambda *_: ["__pycache__"])
-    blocked = package / "backend" / "kernels" / "__pycache__"
-    blocked.touch()
-    nowhere = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked))
-    where, _ = run_script(LARGE_STACK, tmp_path, **nowhere)
-    assert Path(where).parent == package
+def test_a_bare_checkout_works_where_no_cache_can_be_written(tmp_path):
+    bare_copy(tmp_path)
+    # A file in the folder's place stops even a user whom permissions would not.
+    blocked = str(tmp_path / "code.o")
+    assert run_script(STACK.format(40_000), tmp_path, XDG_CACHE_HOME=blocked) == ["compiled"]
 
 
 def blas_threads():

@@ -10,6 +10,8 @@ import numpy as np
 from numpy.linalg import _umath_linalg as lapack
 
 from gpulsq.backend import threads
+from gpulsq.backend.kernels import cpu as kernels
+from gpulsq.backend.kernels import levels, library
 from gpulsq.backend.protocol import Array, Item, Kernels, Limits, Part, Solved, Tile
 
 # From about this order the BLAS's own threads match ours on the rows, and also share the factoring.
@@ -17,12 +19,12 @@ THREADED_BLAS_ORDER = 384
 # Triangular systems up to this order go to LAPACK whole; larger ones are mostly matmul.
 TRIANGLE_LEAF = 24
 SUM_RUN, SMALL_PRODUCT = 256, 2048
-# Jobs on fewer numbers never wait for Numba. The size alone decides, so that the bits never vary.
-KERNEL_WORK: float = 1 << 19
-# Loading Numba takes about as long as array code does on this many numbers.
-ONE_JOB_KERNEL_WORK = 1 << 25
-# With fewer members lanes are idle; past the other two, a BLAS call for each member is as fast.
-FUSED_LEAST_MEMBERS, FUSED_ROWS, FUSED_WIDTH = 4, 8192, 96
+# The least numbers in a job that uses the kernels, and in one that waits for them to compile if
+# the package does not hold them. The size alone decides, so that the bits never vary.
+KERNEL_WORK: float = 1
+COMPILING_WORK = 1 << 22
+# Loading the kernels takes about as long as array code does on this many numbers.
+ONE_JOB_KERNEL_WORK = 1 << 21
 
 
 class CpuBackend:
@@ -30,6 +32,7 @@ class CpuBackend:
     xp: Any = np
     tile_elements = 1 << 16
     piece_elements = 1 << 16
+    kernel_types: tuple[np.dtype[Any], ...] = (np.dtype(np.float64), np.dtype(np.float32))
 
     @contextmanager
     def session(self, order: int = 0) -> Iterator[None]:
@@ -40,7 +43,7 @@ class CpuBackend:
         return array if isinstance(array, np.ndarray) else array.get()
 
     def load(self, block: Array, dtype: np.dtype[Any]) -> Array:
-        if isinstance(block, np.ma.MaskedArray):
+        if type(block) is not np.ndarray and isinstance(block, np.ma.MaskedArray):
             return np.ma.filled(block.astype(dtype), np.nan)
         if block.dtype == dtype and block.flags.aligned and _suits_blas(block):
             return block
@@ -113,33 +116,32 @@ class CpuBackend:
     def eigh(self, gram: Array) -> tuple[Array, Array]:
         return np.linalg.eigh(gram)
 
+    def eigenvalues(self, gram: Array) -> Array:
+        return lapack.eigvalsh_up(gram)
+
     def svd(self, a: Array) -> tuple[Array, Array, Array]:
         return np.linalg.svd(a, full_matrices=False)
 
     def singular_values(self, a: Array) -> Array:
-        return np.linalg.svdvals(a)
+        return lapack.svd(a) if a.size else np.linalg.svdvals(a)
 
     def kernels(self, work: float) -> Kernels | None:
-        if work < KERNEL_WORK:
-            return None
-        from gpulsq.backend.kernels.cpu import CpuKernels
-
-        return CpuKernels()
+        return kernels.CpuKernels() if has_kernels(work) else None
 
     def fused_solver(
         self, shape: tuple[int, int, int, int], work: float
     ) -> Callable[[Tile, Limits], Solved] | None:
-        members, rows, columns, targets = shape
-        suits = members >= FUSED_LEAST_MEMBERS and rows <= FUSED_ROWS
-        if work < KERNEL_WORK or not suits or columns + targets > FUSED_WIDTH:
-            return None
-        from gpulsq.backend.kernels.cpu import solve
+        return kernels.solve if has_kernels(work) else None
 
-        return solve
+
+def has_kernels(work: float) -> bool:
+    if work < KERNEL_WORK:
+        return False
+    return library.is_built() or (work >= COMPILING_WORK and levels.of_this_cpu() is not None)
 
 
 def expect_one_job(elements: float) -> None:
-    """For a process that ends after one job on `elements` numbers: load Numba only if it repays."""
+    """For a process that ends after one job on `elements` numbers, which may not repay kernels."""
     global KERNEL_WORK
     if elements < ONE_JOB_KERNEL_WORK:
         KERNEL_WORK = float("inf")

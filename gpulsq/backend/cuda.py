@@ -45,6 +45,8 @@ CHOLESKY_SLACK = 16 * 2.0**-52
 
 
 class CudaBackend:
+    kernel_types: tuple[np.dtype[Any], ...] = ()
+
     def __init__(self, index: int) -> None:
         self.name, self._index = f"cuda:{index}", index
         self.xp: Any = importlib.import_module("cupy")
@@ -266,6 +268,9 @@ class CudaBackend:
     def eigh(self, gram: Array) -> tuple[Array, Array]:
         return self._eigen(self.xp.linalg.eigh, gram)
 
+    def eigenvalues(self, gram: Array) -> Array:
+        return self._eigen(self.xp.linalg.eigvalsh, gram)
+
     def _eigen(self, routine: Callable[[Array], Any], hermitian: Array) -> Any:
         _require_32_bits(hermitian)
         workspace = max(EIGH_WORKSPACE, 4 * hermitian.shape[1] ** 2)
@@ -308,7 +313,7 @@ class CudaBackend:
             a = self.qr_upper(a if rows > columns else a.swapaxes(1, 2))
         _require_32_bits(a)
         if members > 1 and a.shape[1] > MAX_BATCHED_SVD:
-            return stacked.upper_half(xp, self._eigen(xp.linalg.eigvalsh, stacked.dilation(xp, a)))
+            return stacked.upper_half(xp, self.eigenvalues(stacked.dilation(xp, a)))
         values = functools.partial(xp.linalg.svd, full_matrices=False, compute_uv=False)
         return _one_or_batched(values, a)
 

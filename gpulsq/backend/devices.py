@@ -33,7 +33,8 @@ INSTALL = "Install gpulsq with the extra [cuda13], or [cuda12] for a driver olde
 
 def as_array(value: Any) -> Array:
     """`value` as a NumPy (possibly masked) or CuPy array, without a copy where it is one."""
-    if type(value) is np.ndarray or isinstance(value, np.ma.MaskedArray) or _is_cupy(value):
+    masked = getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())  # NumPy imports it lazily
+    if type(value) is np.ndarray or isinstance(value, masked) or _is_cupy(value):
         return value
     if isinstance(value, np.ndarray | list | tuple):
         return np.asarray(value)

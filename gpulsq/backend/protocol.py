@@ -11,7 +11,9 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
+from gpulsq import thresholds
 from gpulsq.doubled import Doubled
+from gpulsq.result import Method
 
 Array: TypeAlias = Any  # a NumPy or CuPy array
 Item = TypeVar("Item")
@@ -39,15 +41,53 @@ class Limits(NamedTuple):
     rcond: float = 0.0  # 0 for none
     whiten: bool = False  # whether `Solved.whitener` is wanted
     ones: int = 0  # 1 if A has a first column of ones that the tile leaves out
+    triangle: bool = False  # whether `Solved.upper` is wanted
+    each_entry: bool = False  # whether, in doubled precision, x's small entries are judged too
+    method: int = -1  # a `Method` that is forced, or -1
+    plain: bool = True  # whether to try double precision
+    doubled: bool = True  # whether to try doubled precision
+
+    def alone(self, elements: int, targets: int) -> "Limits":
+        """For a job of one A. If that is tiny, doubled precision costs next to nothing."""
+        if targets > thresholds.FEW_TARGETS:
+            return self
+        plain = self.plain and elements > thresholds.EACH_ENTRY_ELEMENTS
+        return self._replace(each_entry=True, plain=plain)
 
 
 class Solved(NamedTuple):
-    """What a kernel found for m problems. Where cond is NaN, it does not vouch for the rest."""
+    """What a kernel found for m problems. It vouches only for the targets that are `right`.
+
+    The last three are there if `Limits` asked for them, and are otherwise None.
+    """
 
     x: Array  # (m, d, k)
     rss: Array  # (m, k)
-    cond: Array  # (m,)
-    whitener: Array  # (m, d, d): R^-1, if it is wanted; otherwise (m, 0, d)
+    right: Array  # (m, k)
+    all_right: Array  # (m,): whether it vouches for A and for every target
+    cond: Array  # (m,): of the columns that the rank counts; NaN if that is in doubt
+    rank: Array  # (m,)
+    method: Array  # (m,)
+    gain: Array = None  # (m,): as in `Factorization`, from a kernel that can hand one over
+    spaces: tuple[Array, Array] | None = None  # the whitener and null basis, as in `Answer`
+    b_moments: Array = None  # (2, m, k), as in `Answer`
+    upper: Array = None  # (m, d, d): R, with a row of zeros for each dependent column
+
+    @classmethod
+    def of_full_rank(cls, xp: Any, x: Array, rss: Array, cond: Array, whitener: Array) -> "Solved":
+        """Right wherever `cond` is not NaN. The whitener has no rows if it is not wanted."""
+        known, (members, columns, _) = ~xp.isnan(cond), x.shape
+        rank, method = xp.full(members, columns), xp.full(members, int(Method.NORMAL))
+        spaces = (whitener, xp.zeros_like(whitener)) if whitener.shape[1] else None
+        right = xp.broadcast_to(known[:, None], rss.shape)
+        return cls(x, rss, right, known, cond, rank, method, spaces=spaces)
+
+    def of_members(self, members: Any) -> "Solved":
+        """These alone, with no `b_moments`."""
+        arrays = self._replace(spaces=None, b_moments=None)
+        picked = Solved(*(None if part is None else part[members] for part in arrays))
+        spaces = self.spaces and (self.spaces[0][members], self.spaces[1][members])
+        return picked._replace(spaces=spaces)
 
 
 class Kernels(Protocol):
@@ -66,6 +106,11 @@ class Kernels(Protocol):
     def gradient(self, tile: Tile, x: Doubled, limits: Limits) -> tuple[Doubled, Array]:
         """A'W(b - A x) in doubled precision, and the rss."""
 
+    def solve_sums(
+        self, sums: Array | Doubled, rows: int, limits: Limits, before: Solved | None = None
+    ) -> Solved:
+        """From sums of tiles that had up to this many rows. What was right `before` is kept."""
+
     def totals_by_code(self, tile: Tile, codes: Array, count: int) -> Array:
         """For one member, and each code below `count`: A'b over its rows, and how many exist.
 
@@ -78,7 +123,7 @@ class Kernels(Protocol):
         """Each member is a chunk of `length` windows, and its last `length` rows end them.
 
         Window r is the sums in `middles`, those rows up to r, and the rows before them from r on.
-        Also returns [R, Q'b], (m length, d, d + k), which is set where cond is NaN.
+        Also returns [R, Q'b], (m length, d, d + k), which is set where not all is right.
         """
 
 
@@ -86,6 +131,7 @@ class Backend(Protocol):
     name: str  # "cpu" or "cuda:N"
     xp: Any  # the numpy or cupy module
     tile_elements: int  # how many numbers of the input one step of a pass takes
+    kernel_types: tuple[np.dtype[Any], ...]  # those that its kernels read with any strides
     piece_elements: int  # how many numbers one array of factors or solutions may hold
 
     def session(self, order: int = 0) -> AbstractContextManager[None]:
@@ -140,6 +186,9 @@ class Backend(Protocol):
 
     def eigh(self, gram: Array) -> tuple[Array, Array]:
         """Ascending eigenvalues (m, d) and eigenvectors (m, d, d) of finite Hermitian matrices."""
+
+    def eigenvalues(self, gram: Array) -> Array:
+        """Those of `eigh` alone."""
 
     def svd(self, a: Array) -> tuple[Array, Array, Array]:
         """The thin SVD of finite matrices, tall or wide: orthonormal U, descending s, and V'."""

@@ -93,7 +93,9 @@ class ArrayKernels:
         certain = has_full_rank(system, factorization) & survey.in_range(squares).all(axis=1)
         cond = xp.where(certain, factorization.cond, xp.nan)
         whitener = factorization.inverse[:, : d * limits.whiten]
-        return Solved(x.high, xp.maximum(rss.high.real, 0.0), cond, whitener), upper
+        return Solved.of_full_rank(
+            xp, x.high, xp.maximum(rss.high.real, 0.0), cond, whitener
+        ), upper
 
 
 def _squares(values: Doubled, xp: Any) -> Doubled:

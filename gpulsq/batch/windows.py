@@ -29,6 +29,7 @@ CHUNK_ROWS, CHUNK_ELEMENTS = 256, 1 << 16
 TARGETS_AT_ONCE = 32
 # Past this many columns those sums outgrow the workspace, and each window is solved from its rows.
 MOST_COLUMNS = 96
+PLAIN_COLUMNS = 12  # from here it pays to try each window's factor in double precision first
 
 
 def solve(problem: Problem, window: int | str | None, min_rows: int | None) -> Solution:
@@ -200,12 +201,14 @@ class _Chunks:
             tile, at = self._read(run, offsets)
             zeros = xp.zeros((length(run), *self.sums_shape))
             own = Doubled(zeros, zeros) if middles is None else middles[run]
-            solved, upper = self.kernels.solve_windows(tile, own, self.length, problem.limits(tile))
+            limits = problem.limits(tile)._replace(triangle=False)
+            limits = limits._replace(plain=limits.plain and problem.columns >= PLAIN_COLUMNS)
+            solved, upper = self.kernels.solve_windows(tile, own, self.length, limits)
             first, last = (self._first_member(chunk) for chunk in (run.start, run.stop))
             real: Index = slice(0, last - first)
             if self.owners > 1:  # each member's last chunk may run past its rows
                 real = problem.backend.nonzero(at[:, self.leaving :].reshape(-1) < problem.rows)
-            self._record(slice(first, last), Solved(*(part[real] for part in solved)), upper[real])
+            self._record(slice(first, last), solved.of_members(real), upper[real])
 
         problem.backend.each(solve_run, self.runs)
 
@@ -217,12 +220,14 @@ class _Chunks:
         """Keep the windows of full rank. The others' triangles go to the common solver."""
         problem, answer, xp = self.problem, self.answer, self.problem.backend.xp
         columns = problem.columns
-        x, rss, cond, _ = solved
-        answer.record_full_rank(members, self.targets, solved)
+        x, rss = solved.x, solved.rss
+        answer.record_solved(members, self.targets, solved)
         if problem.options.method in ("qr", "svd"):
             # A triangle from doubled sums is as accurate as either would give.
             answer.method[members] = int(Method[problem.options.method.upper()])
-        doubtful = problem.backend.nonzero(xp.isnan(cond) & self.wanted[members])
+        # No pass over the rows would improve on doubled sums of full rank.
+        right = solved.all_right | ((solved.rank == columns) & ~xp.isnan(solved.cond))
+        doubtful = problem.backend.nonzero(~right & self.wanted[members])
         if not len(doubtful):
             return
         upper, at = upper[doubtful], doubtful + members.start

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gpulsq import __version__
-from gpulsq.problem import METHODS, MISSING
+from gpulsq.options import METHODS, MISSING
 
 COVARIANCES = ("classical", "HC0", "HC1", "HC2", "HC3", "HAC")
 ENCODINGS = ("utf-8", "utf-16", "latin-1")  # those that DuckDB reads without an extension

@@ -12,6 +12,7 @@ from threadpoolctl import threadpool_info
 from gpulsq import __version__
 from gpulsq.backend.cores import cpu_quota, usable_cores
 from gpulsq.backend.devices import cuda_unavailable_reason, default_device
+from gpulsq.backend.kernels import levels, library
 from gpulsq.cli import memory
 from gpulsq.errors import DeviceError
 
@@ -40,6 +41,7 @@ def _facts() -> dict[str, Any]:
         "gpulsq": __version__,
         "device": device,
         "gpu": f"not available: {reason}" if reason else "available",
+        "cpu_kernels": _kernels(),
         "cores": usable_cores(),
         "cpu_quota": cpu_quota(),
         "memory_gb": round(usable / 1e9, 1) if math.isfinite(usable) else None,
@@ -48,6 +50,11 @@ def _facts() -> dict[str, Any]:
         "cupy": next(filter(None, map(_version, CUPY_BUILDS)), None),
         **{name: _version(name) for name in LIBRARIES},
     }
+
+
+def _kernels() -> str | None:
+    level = levels.of_this_cpu()
+    return level and f"{level}, {'built' if library.is_built() else 'compiled on first use'}"
 
 
 def _version(distribution: str) -> str | None:

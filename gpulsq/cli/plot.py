@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from gpulsq.cli.messages import note, quoted
-from gpulsq.problem import Options, Problem
+from gpulsq.options import Options
+from gpulsq.problem import Problem
 from gpulsq.regression.results import Fit
 from gpulsq.regression.rows import Rows
 from gpulsq.streaming.chunks import Chunk

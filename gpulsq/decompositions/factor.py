@@ -8,7 +8,8 @@ from gpulsq.backend.protocol import Array
 from gpulsq.batch import stacks
 from gpulsq.errors import InputError, NonFiniteError, ShapeError
 from gpulsq.operand import Index
-from gpulsq.problem import Options, Problem, numeric_array, working_type
+from gpulsq.options import Options
+from gpulsq.problem import Problem, numeric_array, working_type
 from gpulsq.result import Solution
 from gpulsq.solvers import auto
 from gpulsq.solvers.answer import Answer

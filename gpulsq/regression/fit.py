@@ -9,7 +9,8 @@ from gpulsq.batch import groups as grouped
 from gpulsq.batch import stacks, windows
 from gpulsq.batch.labels import group_rows
 from gpulsq.errors import InputError, InputTypeError
-from gpulsq.problem import Options, Problem
+from gpulsq.options import Options
+from gpulsq.problem import Problem
 from gpulsq.regression.clusters import codes_of
 from gpulsq.regression.estimates import Estimates, Names, find_constant, first_term
 from gpulsq.regression.hac import check_lags

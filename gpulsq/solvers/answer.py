@@ -5,6 +5,7 @@ from gpulsq.backend.protocol import Array, Solved
 from gpulsq.operand import Index
 from gpulsq.problem import Problem, working_type
 from gpulsq.result import Method
+from gpulsq.solvers import singular_values
 from gpulsq.solvers.factorization import Part, accurate
 from gpulsq.solvers.system import Moments, System
 
@@ -19,12 +20,12 @@ class Answer:
         whitener: P, with P P' the pseudoinverse of A'WA plus any ridge.
         null: a basis of A's null space, with exact zeros in the rows of identified coefficients.
     With an intercept too, `b_moments` (2, m, k) holds 1'Wb and b'Wb where a pass found them, and
-    NaN elsewhere.
+    NaN elsewhere. For `Problem.spectrum`, `values` holds the singular values.
     """
 
     def __init__(self, problem: Problem, members: int, targets: int) -> None:
         xp = problem.backend.xp
-        self.xp = xp
+        self.xp, self.problem = xp, problem
         self.x = xp.empty((members, problem.columns, targets), problem.dtype)
         self.rss = xp.full((members, targets), xp.nan)
         self.rank = xp.zeros(members, xp.int64)
@@ -32,6 +33,7 @@ class Answer:
         self.method = xp.full(members, int(Method.NONE), xp.int8)
         shape = (members, problem.columns * problem.inference, problem.columns)
         self.whitener, self.null = (xp.zeros(shape, working_type(problem.dtype)) for _ in range(2))
+        self.values = xp.zeros((members, problem.order * problem.spectrum))
         kept = 2 * (problem.inference and problem.intercept)
         self.b_moments = xp.full((kept, members, targets), xp.nan)
 
@@ -63,6 +65,8 @@ class Answer:
         self.method[members] = int(factorization.method)
         if system.problem.inference:
             self._record_spaces(part)
+        if system.problem.spectrum and system.problem.order:
+            self.values[members] = singular_values.of_part(part)
 
     def _record_spaces(self, part: Part) -> None:
         system, factorization, _ = part
@@ -77,14 +81,27 @@ class Answer:
         elif rank < columns:  # no columns at all, or an explicit rcond: nothing is identified
             self.null[members] = self.xp.eye(columns)
 
-    def record_full_rank(self, members: Index, targets: Index, solved: Solved) -> None:
+    def record_solved(self, members: Index, targets: Index, solved: Solved) -> None:
+        """All of it, right or not."""
+        xp, problem = self.xp, self.problem
         self.x[members, :, targets], self.rss[members, targets] = solved.x, solved.rss
-        self.cond[members], self.whitener[members] = solved.cond, solved.whitener
-        self.rank[members], self.method[members] = self.x.shape[1], int(Method.NORMAL)
+        self.cond[members] = xp.where(solved.rank < problem.order, xp.inf, solved.cond)
+        self.rank[members], self.method[members] = solved.rank, solved.method
+        if problem.inference and solved.spaces:
+            self.whitener[members], self.null[members] = solved.spaces
+        if len(self.b_moments) and solved.b_moments is not None:
+            for own, found in zip(self.b_moments, solved.b_moments, strict=True):
+                own[members, targets] = xp.where(solved.right, found, xp.nan)
+        if problem.spectrum and solved.upper is not None:
+            upper = xp.where(xp.isnan(solved.cond)[:, None, None], 0.0, solved.upper)
+            self.values[members] = singular_values.of_triangle(
+                problem.backend, upper, self.cond[members], problem.tolerance
+            )
 
     def forget(self, members: Index) -> None:
         for values in (self.x, self.rss, self.cond, self.whitener):
             values[members] = self.xp.nan
+        self.null[members] = 0
         self.rank[members], self.method[members] = 0, int(Method.NONE)
 
     def record_moments(self, system: System, moments: Moments) -> None:

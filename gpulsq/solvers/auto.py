@@ -6,11 +6,12 @@ from typing import Any
 from gpulsq.backend.protocol import Array
 from gpulsq.operand import Index, cut, length
 from gpulsq.problem import working_type
-from gpulsq.solvers import ladder, sparse_members, survey, svd, wide
+from gpulsq.solvers import fused, ladder, survey, svd, wide
 from gpulsq.solvers.answer import Answer
 from gpulsq.solvers.factorization import Part
-from gpulsq.solvers.refine import FEW_TARGETS, Goal, refine
+from gpulsq.solvers.refine import Goal, refine
 from gpulsq.solvers.system import System, largest_tile
+from gpulsq.thresholds import FEW_TARGETS
 
 LEAST_TARGETS = 640  # in a piece, so that its matmuls run at full rate
 
@@ -31,47 +32,21 @@ def solve(system: System, answer: Answer) -> None:
     """Fill in the answer for the system's members."""
 
     def solve_piece(piece: System) -> None:
-        solve_parts(factorize(piece), piece, answer)
+        solve_parts(factorize(piece, with_kernels=False), piece, answer)
 
-    left = _solve_fused(system, answer)
-    systems = [system] if left is system else sparse_members.split_off(left)
+    parts, systems = fused.solve(system, answer)
+    for part in parts:
+        solve_parts([part], part.system, answer)
     work = [some.select(run) for some in systems if some.shape[0] for run in pieces(some)]
     system.backend.each(solve_piece, work)
 
 
-def _solve_fused(system: System, answer: Answer) -> System:
-    """Try every member in the back end's fused kernel, if it has one. Returns those left over."""
-    problem, backend, xp = system.problem, system.backend, system.backend.xp
-    members, rows, columns, targets = system.shape
-    suits = problem.options.method in ("auto", "normal") and min(system.shape) > 0
-    suits &= rows >= columns or problem.options.ridge > 0
-    kernel = backend.fused_solver(system.shape, problem.work) if suits else None
-    if kernel is None:
-        return system
-    left = xp.empty(members, bool)
-
-    def solve_piece(run: slice) -> None:
-        some = system.select(run)
-        tile = some.tile(slice(0, rows), for_kernel=True)
-        solved = kernel(tile, problem.limits(tile))
-        answer.record_full_rank(some.members, some.targets, solved)
-        left[run] = xp.isnan(solved.cond)
-
-    size = rows * (targets + columns * (not system.source.shares_design)) + columns * targets
-    at_once = largest_tile(backend) // 2 // size
-    backend.each(solve_piece, cut(members, max(at_once, 32)))
-    system = system.select(backend.nonzero(left))
-    answer.forget(system.members)
-    return system
-
-
-def factorize(system: System) -> list[Part]:
+def factorize(system: System, with_kernels: bool = True) -> list[Part]:
     """The parts of one piece. With few targets, the same pass finds their moments."""
     problem, xp, options = system.problem, system.backend.xp, system.problem.options
     members, rows, columns, targets = system.shape
     if options.ridge:
-        penalty = options.ridge * (xp.arange(columns) >= int(problem.intercept))
-        system = replace(system, penalty=penalty + xp.zeros((members, 1)))
+        system = system.penalized()
     if not columns or not rows:
         empty = replace(system, norms=xp.ones((members, columns)), penalty=None)
         return [Part(empty, svd.of_rank_zero(empty, working_type(system.problem.dtype)))]
@@ -82,6 +57,8 @@ def factorize(system: System) -> list[Part]:
         if not len(left):
             return parts
         system = system.select(left)
+    if with_kernels and (rows >= columns or options.ridge) and (part := fused.factorize(system)):
+        return [*parts, part]
     if targets <= _targets_at_once(system):
         return parts + ladder.factorize(system)
     return parts + [

@@ -142,7 +142,7 @@ def row_space(
 
     # A coefficient within its own standard error is rounding. It matters on the smaller columns.
     spread = xp.sqrt(backend.squares(basics.inverse.swapaxes(1, 2))) * basic_norms
-    noise = 4 * spread[:, :, None] * (misfit + thresholds.RESIDUAL_ROUNDING * whole)
+    noise = thresholds.dependence_noise(spread[:, :, None], misfit, whole)
     noise = xp.maximum(noise, fit.error[:, None, :] / own_norms)
     noise = xp.minimum(noise, thresholds.DEPENDENCE_NOISE_LIMIT * whole)
     units = _log_units(system)

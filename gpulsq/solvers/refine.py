@@ -12,12 +12,11 @@ from gpulsq.doubled import Doubled
 from gpulsq.operand import length, positions
 from gpulsq.solvers.factorization import Factorization
 from gpulsq.solvers.system import System
+from gpulsq.thresholds import FEW_TARGETS
 
 # What a target needs next: a pass at one of EXTRA_BITS, a pass for its rss alone, or nothing.
 RSS_ONLY = len(thresholds.EXTRA_BITS)
 DONE = RSS_ONLY + 1
-# So few targets are refined together, needed or not: their bits then depend on no other's data.
-FEW_TARGETS = 4
 
 
 class Refined(NamedTuple):

@@ -1,178 +1,255 @@
-"""One small, plain problem on the host, with as few calls as can be.
+"""One small problem in NumPy arrays, straight to the kernel that the general route would call.
 
-At this size the general route's bookkeeping costs many times the arithmetic. This is its first
-rung alone, under the same error model; whatever that does not accept takes the general route.
+At this size that route's bookkeeping costs many times the arithmetic. Whatever is unusual, and
+whatever the kernel does not vouch for, gives None here and takes the general route.
 """
 
+import functools
 import math
-from functools import partial
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpulsq import thresholds
-from gpulsq.backend.cpu import CPU, SUM_RUN
+from gpulsq.backend import cpu
 from gpulsq.backend.devices import wants_default_device
+from gpulsq.backend.kernels import cpu as kernels
+from gpulsq.backend.kernels.outputs import ALL_RIGHT, FACTS
+from gpulsq.backend.protocol import Array, Limits, Solved
+from gpulsq.options import Accuracy, Options, accuracy_of
 from gpulsq.result import Method, Solution
-from gpulsq.solvers.refine import FEW_TARGETS
 
 # Up to this many numbers a BLAS starts no threads, so there is no need to take a turn.
 UNTHREADED_ELEMENTS = 1 << 13
-MOST_ELEMENTS, MOST_ORDER = 1 << 17, 128
-# The platform's long double refines in a few calls; past this size, sliced matmuls are faster.
-LONG_DOUBLE_ELEMENTS = 1 << 15
-_LONG_DOUBLE_ROUNDING = float(np.finfo(np.longdouble).eps / np.finfo(np.float64).eps)
-
 _DOUBLE, _SINGLE = np.dtype(np.float64), np.dtype(np.float32)
-_NORMAL = np.int8(Method.NORMAL)
+_NO_TURN = nullcontext()
+_NO_TARGETS = np.empty((1, 0))
 
 
-# Bound on first use: SciPy takes as long to import as all the rest, and large jobs do not need it.
-blas: Any = None
-lapack: Any = None
+class Job(NamedTuple):
+    """All that follows from the shapes, types and options."""
+
+    limits: Limits
+    packed: Array
+    accuracy: Accuracy
 
 
-def _import_scipy() -> None:
-    global blas, lapack
-    from scipy.linalg import blas as loaded_blas
-    from scipy.linalg import lapack as loaded_lapack
-
-    lapack, blas = loaded_lapack, loaded_blas
-
-
-class _OneTarget:
-    """SciPy's wrappers and Python floats: each NumPy call would add a tenth to the time."""
-
-    all = bool
-
-    @staticmethod
-    def norm(values: np.ndarray) -> float:
-        return math.sqrt(blas.ddot(values, values))
-
-    @staticmethod
-    def smallest(values: np.ndarray, size: float) -> float:
-        return max(min(map(abs, values.tolist())), thresholds.SMALLEST_ENTRY_SHARE * size)
-
-    @staticmethod
-    def inner(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return blas.dgemv(1.0, a.T, b)
-
-    @staticmethod
-    def residual(a: np.ndarray, x: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return blas.dgemv(-1.0, a.T, x, 1.0, b, 0, 1, 0, 1, 1)
-
-
-class _SeveralTargets:
-    all = staticmethod(np.ndarray.all)
-
-    @staticmethod
-    def norm(values: np.ndarray) -> np.ndarray:
-        return np.sqrt(np.einsum("ij,ij->j", values, values))
-
-    @staticmethod
-    def smallest(values: np.ndarray, size: np.ndarray) -> np.ndarray:
-        # Among many targets some entry is always small, and the general route would not care.
-        if len(size) > FEW_TARGETS:
-            return size
-        return np.maximum(np.abs(values).min(axis=0), thresholds.SMALLEST_ENTRY_SHARE * size)
-
-    @staticmethod
-    def inner(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return blas.dgemm(1.0, a.T, b.T, 0.0, None, 0, 1)
-
-    @staticmethod
-    def residual(a: np.ndarray, x: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return blas.dgemm(-1.0, x, a.T, 1.0, b.T, 1).T
-
-
-def solve(a: Any, b: Any, device: str | None) -> Solution | None:
-    """The solution under the default options, or None to ask for the general route."""
-    if not (type(a) is type(b) is np.ndarray and a.ndim == 2 and 0 < b.ndim < 3 and b.size):
-        return None
+def _job_for(a: Array, b: Array, targets: int, options: Options, *wanted: bool) -> Job | None:
+    """None unless the problem is small. `wanted` are the last arguments of `_job`."""
     rows, columns = a.shape
-    elements = a.size + b.size
-    if rows != len(b) or elements > MOST_ELEMENTS or not 0 < min(rows, columns) <= MOST_ORDER:
+    order = min(rows, columns)
+    if not order or kernels.cycles(rows + columns - order, order, targets) > kernels.CALL_CYCLES:
         return None
-    if not wants_default_device(device):
+    # Sizes are clipped past all that the limits depend on, so that few jobs need remembering.
+    elements = a.size > thresholds.EACH_ENTRY_ELEMENTS and thresholds.EACH_ENTRY_ELEMENTS + 1
+    targets = min(targets, thresholds.FEW_TARGETS + 1)
+    return _job(a.dtype, b.dtype, columns, elements, targets, options, *wanted)
+
+
+@functools.lru_cache(maxsize=256)
+def _job(
+    design: np.dtype[Any],
+    target: np.dtype[Any],
+    columns: int,
+    elements: int,
+    targets: int,
+    options: Options,
+    weighted: bool = False,
+    triangle: bool = False,
+    intercept: bool = False,
+    whiten: bool = False,
+) -> Job | None:
+    if not {design, target} <= {_DOUBLE, _SINGLE}:
         return None
-    dtype: np.dtype = _DOUBLE
+    accuracy = accuracy_of(design, target, columns + intercept, options)
+    limits = accuracy.limits.alone(elements, targets)._replace(
+        weighted=weighted,
+        triangle=triangle or accuracy.limits.triangle,
+        ones=int(intercept),
+        unpenalized=int(intercept),
+        whiten=whiten,
+        drop=False,  # a row with a NaN is for the general route
+    )
+    return Job(limits, kernels.packed(limits), accuracy)
+
+
+def is_plain(a: Any, device: str | None) -> bool:
+    """Whether A is one NumPy matrix for the CPU, and there are kernels for so small a job."""
+    plain = type(a) is np.ndarray and a.ndim == 2
+    return plain and cpu.has_kernels(1) and wants_default_device(device)
+
+
+def _pairs_with(a: Array, other: Any, most_axes: int) -> bool:
+    return type(other) is np.ndarray and 0 < other.ndim <= most_axes and len(other) == len(a)
+
+
+def _real(array: Array) -> Array:
+    return array.astype(_DOUBLE) if array.dtype.kind in "biu" and array.size < 1 << 20 else array
+
+
+def _turn(elements: int) -> AbstractContextManager[None]:
+    return _NO_TURN if elements <= UNTHREADED_ELEMENTS else cpu.CPU.session()
+
+
+def find(
+    a: Any,
+    b: Any,
+    weights: Any,
+    options: Options,
+    device: str | None,
+    intercept: bool = False,
+    whiten: bool = False,
+) -> Solved | None:
+    """All that the kernel finds for a tall problem, as a stack of one."""
+    if not (inputs := _checked(a, b, weights, device)) or options.method == "svd":
+        return None
+    a, b, _ = inputs
+    columns, targets = a.shape[1] + intercept, 1 if b.ndim == 1 else b.shape[1]
+    job = _job_for(a, b, targets, options, weights is not None, False, intercept, whiten)
+    if job is None or len(a) < columns:
+        return None
+    outputs = kernels.outputs_for(1, columns, targets, job.limits)
+    kernels.run("solve_alone", job.packed, *inputs, *outputs)
+    return kernels.solved_from(outputs, job.limits) if outputs[2][0, ALL_RIGHT, 0] else None
+
+
+def _checked(a: Any, b: Any, weights: Any, device: str | None) -> tuple[Array, Array, Array] | None:
+    if not (is_plain(a, device) and _pairs_with(a, b, 2)):
+        return None
     if a.dtype is not _DOUBLE or b.dtype is not _DOUBLE:
-        if not all(x.dtype.kind in "biu" or x.dtype.char in "fd" for x in (a, b)):
+        a, b = _real(a), _real(b)
+    if weights is None:
+        return a, b, a
+    if _pairs_with(a, weights, 1) and (weights := _real(weights)).dtype in (_DOUBLE, _SINGLE):
+        return a, b, weights
+    return None
+
+
+def solve(a: Any, b: Any, weights: Any, options: Options, device: str | None) -> Solution | None:
+    found = solve_with_triangle(a, b, weights, options, device, False)
+    return found and found[0]
+
+
+def solve_with_triangle(
+    a: Any, b: Any, weights: Any, options: Options, device: str | None, triangle: bool
+) -> tuple[Solution, Array] | None:
+    """With `triangle`, also an R that has A's singular values."""
+    if not (inputs := _checked(a, b, weights, device)):
+        return None
+    a, b, _ = inputs
+    vector, (rows, columns) = b.ndim == 1, a.shape
+    targets = 1 if vector else b.shape[1]
+    job = _job_for(a, b, targets, options, weights is not None, triangle)
+    if job is None or (options.missing == "drop" and not vector):  # then each target has a rank
+        return None
+    order = min(rows, columns)
+    upper = np.empty((order, order)) if job.limits.triangle else kernels.NOTHING
+    if rows < columns:
+        if weights is not None or options.ridge or not (found := _solve_wide(a, b, job)):
             return None
-        dtype = _SINGLE if a.dtype.char == b.dtype.char == "f" else _DOUBLE
-    # A design that was rounded to single precision has a lower rank cutoff.
-    limit = thresholds.PROMISED_KAPPA["single"] if a.dtype.char == "f" else math.inf
-    limit = min(limit**2 / columns, thresholds.NORMAL_GAIN_LIMIT)
-    if blas is None:
-        _import_scipy()
-    if elements <= UNTHREADED_ELEMENTS:
-        return _solve(a, b, dtype, limit)
-    with CPU.session():
-        return _solve(a, b, dtype, limit)
-
-
-def _solve(a: np.ndarray, b: np.ndarray, dtype: np.dtype, gain_limit: float) -> Solution | None:
-    a, b = np.ascontiguousarray(a, _DOUBLE), np.ascontiguousarray(b, _DOUBLE)
-    calls: Any = _OneTarget if b.ndim == 1 else _SeveralTargets
-    wide = len(a) < a.shape[1]  # then x = A'y, with A A' y = b
-    gram = blas.dsyrk(1.0, a.T, 0.0, None, wide)
-    upper, x, failed = lapack.dposv(gram, b if wide else calls.inner(a, b))
-    squares, b_norm = gram.diagonal(), calls.norm(b)
-    least, most, listed = thresholds.SMALLEST_SQUARE, thresholds.LARGEST_SQUARE, squares.tolist()
-    if failed or not least <= min(listed) <= sum(listed) <= most:
-        return None
-    if not calls.all((b_norm >= least**0.5) & (b_norm <= most**0.5)):
-        return None
-    gain = blas.ddot(lapack.dpotri(upper)[0].diagonal(), squares)
-    # These products are single running sums, which may be longer than the error model allows.
-    gain *= max(1.0, max(a.shape) / (2 * SUM_RUN))
-    if not gain <= gain_limit:
-        return None
-
-    norms = np.sqrt(squares) if b.ndim == 1 else np.sqrt(squares)[:, None]
-    scaled = norms * x
-    least_size = size = calls.norm(scaled)
-    if a.size <= thresholds.EACH_ENTRY_ELEMENTS:
-        least_size = calls.smallest(scaled, size)
-    tolerance = thresholds.tolerance(dtype is _SINGLE)
-    if wide:
-        # The promise is in the columns' units, in which the error may be larger by this much.
-        x, units = calls.inner(a, x), _SeveralTargets.norm(a)
-        spread = calls.norm(x) * units.max() / calls.norm((x.T * units).T)
-        if not calls.all(thresholds.step_error(gain, spread, 0.0) <= tolerance):
-            return None
-        residual = b_norm * 0.0
-    elif calls.all(thresholds.step_error(gain, size, b_norm) <= tolerance * least_size):
-        residual = calls.norm(calls.residual(a, x, b))
+        x, upper, (cond, rank, method) = found
+        rss = np.zeros(targets)
     else:
-        if a.size * (b.size // len(b)) > LONG_DOUBLE_ELEMENTS or not calls.all(size > 0):
+        x, by_target = np.empty(columns if vector else (columns, targets)), np.empty((2, targets))
+        facts = np.empty(FACTS)
+        kernels.run("solve_alone", job.packed, *inputs, x, by_target, facts, upper)
+        (cond, rank, method, right, _), rss = facts.tolist(), by_target[0]
+        if not right:
             return None
-        long = a.astype(np.longdouble)
-        residuals = b - long.dot(x)
-        step = lapack.dpotrs(upper, long.T.dot(residuals).astype(_DOUBLE))[0]
-        x += step
-        residual = calls.norm(residuals.astype(_DOUBLE) - a.dot(step))
-        error = thresholds.step_error(gain, calls.norm(norms * step), 0.0)
-        error += thresholds.pass_noise(gain, size, b_norm, residual) * _LONG_DOUBLE_ROUNDING
-        if not calls.all(error <= tolerance * calls.smallest(norms * x, size)):
-            return None
-
-    rss, ok = residual * residual, np.True_ if b.ndim == 1 else np.ones(b.shape[1], bool)
-    if dtype is _SINGLE:
+    if job.limits.method == Method.SVD and math.isnan(cond := _exact_cond(upper, rank, job)):
+        return None
+    real = job.accuracy.dtype.type
+    if real is not np.float64:
         with np.errstate(all="ignore"):
-            x, rss = x.astype(dtype), dtype.type(rss)
-    elif b.ndim == 1:
-        rss = np.float64(rss)
-    return Solution(x, rss, ok, np.int64(len(gram)), partial(_cond, gram, dtype), _NORMAL)
+            x, rss = x.astype(real), rss.astype(real)
+    ok = np.True_ if vector else rss == rss
+    cond = real(cond if rank == order else math.inf)
+    return Solution(x, rss[0] if vector else rss, ok, np.int64(rank), cond, int(method)), upper
 
 
-def _cond(gram: np.ndarray, dtype: np.dtype) -> np.floating:
-    norms = np.sqrt(gram.diagonal())
-    with CPU.session():
-        values = np.linalg.eigvalsh(gram / norms / norms[:, None], UPLO="U")
-    return dtype.type(np.sqrt(values[-1] / values[0]))
+def _exact_cond(upper: Array, rank: float, job: Job) -> float:
+    from gpulsq.solvers.svd import confirmed_cond
+
+    with _turn(upper.size):
+        return float(confirmed_cond(cpu.CPU, upper[None], rank, job.accuracy.cutoff)[0])
 
 
-def singular_values(a: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Of a matrix that `solve` accepted, with at most UNTHREADED_ELEMENTS."""
-    return lapack.dgesdd(a, 0)[1].astype(dtype, copy=False)
+def _whitener(tall: Array, job: Job, tolerance: float) -> tuple[Array, list[float]] | None:
+    """The whitener, the null basis and any triangle, one below another; and the facts."""
+    order = tall.shape[1]
+    squares, facts = np.empty(((2 + job.limits.triangle) * order, order)), np.empty(FACTS)
+    packed, nothing = _packed_for_whitener(job.limits, tolerance), _NO_TARGETS
+    kernels.run("solve_alone", packed, tall, nothing, tall, nothing, nothing, facts, squares)
+    listed = facts.tolist()
+    return (squares, listed) if listed[ALL_RIGHT] else None
+
+
+@functools.lru_cache(maxsize=256)
+def _packed_for_whitener(limits: Limits, tolerance: float) -> Array:
+    return kernels.packed(limits._replace(whiten=True, tolerance=tolerance))
+
+
+def _solve_wide(a: Array, b: Array, job: Job) -> tuple[Array, Array, list[float]] | None:
+    """x = A'P P'b, where P whitens A'. The promise is in the columns' units, and this is not."""
+    rows = len(a)
+    with _turn(max(a.size, b.size)), np.errstate(all="ignore"):
+        a = a.astype(_DOUBLE, copy=False)
+        squares = np.einsum("ij,ij->j", a, a)
+        spread = math.sqrt(np.maximum.reduce(squares) / np.minimum.reduce(squares))
+        if not spread < 1 / thresholds.UNIT_ROUNDOFF:
+            return None
+        tolerance = job.limits.tolerance / 2 ** math.ceil(math.log2(2 * spread))
+        if not (found := _whitener(a.T, job, tolerance)):
+            return None
+        whitener, (cond, rank, method, _, gain) = found[0][:rows], found[1]
+        x = a.T.dot(whitener.dot(whitener.T.dot(b)))
+        sizes = np.einsum("i...,i...", x, x) if b.ndim > 1 else x.dot(x)
+        in_range = (sizes >= thresholds.SMALLEST_SQUARE) & (sizes <= thresholds.LARGEST_SQUARE)
+    if rank < rows or gain**0.5 * thresholds.RESIDUAL_ROUNDING > tolerance or not in_range.all():
+        return None
+    return x, found[0][2 * rows :], [cond, rank, method]
+
+
+def lstsq(a: Array, b: Array, options: Options) -> tuple[Solution, Array] | None:
+    """The solution, and A's singular values."""
+    if not (found := solve_with_triangle(a, b, None, options, None, True)):
+        return None
+    solution, upper = found
+    with _turn(upper.size):
+        if len(upper) < thresholds.EIGENVALUE_ORDER:
+            values = cpu.CPU.singular_values(upper)
+        else:
+            from gpulsq.solvers.singular_values import of_triangle
+
+            tolerance = thresholds.tolerance(solution.x.dtype == _SINGLE)
+            with np.errstate(all="ignore"):
+                (values,) = of_triangle(cpu.CPU, upper[None], solution.cond, tolerance)
+    return solution, values.astype(solution.x.dtype, copy=False)
+
+
+def pinv(a: Any, options: Options, device: str | None) -> Array | None:
+    """P (A P)', with a second whitening of A P as it is computed where one is not enough."""
+    if not is_plain(a, device):
+        return None
+    a = _real(a)
+    wide, job = len(a) < a.shape[1], _job_for(a, a, min(a.shape), options)
+    tall = a.T if wide else a
+    if job is None or not (found := _whitener(tall, job, job.limits.tolerance)):
+        return None
+    order, (_, rank, _, _, gain) = tall.shape[1], found[1]
+    rough = gain * thresholds.GRAM_ROUNDING > job.limits.tolerance
+    if rank < order and (wide or rough):
+        return None
+    with _turn(a.size):
+        left = found[0][:order]
+        whitened = tall.dot(left)
+        if rough:
+            if not (closer := _whitener(whitened, job, job.limits.tolerance)):
+                return None
+            left = left.dot(closer[0][:order].dot(closer[0][:order].T))
+        inverse = whitened.dot(left.T) if wide else left.dot(whitened.T)
+    if job.accuracy.dtype is _DOUBLE:
+        return inverse
+    with np.errstate(all="ignore"):
+        return inverse.astype(job.accuracy.dtype)

@@ -33,6 +33,14 @@ def ranks(system: System, upper: Array) -> Array:
     return system.backend.xp.minimum(found, own)
 
 
+def confirmed_cond(backend: Backend, upper: Array, rank: Array, cutoff: float) -> Array:
+    """Kappa within the rank, from the SVD of finite triangles; NaN where that has another rank."""
+    xp, norms = backend.xp, backend.xp.sqrt(backend.squares(upper))[:, None, :]
+    values = backend.singular_values(upper / xp.where(norms > 0, norms, 1.0))
+    last = xp.where(values > cutoff * values[:, :1], values, xp.inf).min(axis=1)
+    return xp.where(numerical_rank(values, cutoff) == rank, values[:, 0] / last, xp.nan)
+
+
 def _relative_units(system: System) -> Array:
     """What takes the columns back to the user's units, but for a common factor."""
     if system.a_scale is None:

@@ -8,18 +8,20 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from gpulsq import thresholds
+from gpulsq.backend.kernels.cpu import CALL_CYCLES, cycles
 from gpulsq.backend.protocol import Array, Backend, Kernels, Limits, Tile
 from gpulsq.doubled import Doubled
 from gpulsq.operand import Index, cut, length, within
 from gpulsq.problem import Problem
 from gpulsq.solvers.extended import Sliced, power_of_two
-from gpulsq.source import Arrays, Source, row_weights, without_absent_rows
+from gpulsq.source import Source, row_weights, without_absent_rows
 
 # A tile has at least this many rows where memory allows, so that matmul outweighs adding it up.
 LEAST_TILE_ROWS = 512
 NARROW_COLUMNS = 6  # up to here the BLAS multiplies by a vector far below the speed of memory
-KERNEL_TILE_ROWS = 1 << 15
-KERNEL_GRAM_WIDTH = 64  # d + k; past it the BLAS forms the Gram matrix as fast as the kernel
+KERNEL_TILE_ROWS, KERNEL_TILES = 1 << 15, 16
+KERNEL_COLUMNS = 512  # past this the BLAS forms and factors the Gram matrix faster than a kernel
+KERNEL_GRADIENT_WIDTH = 64
 
 
 def largest_tile(backend: Backend) -> int:
@@ -107,23 +109,31 @@ class System:
         """Tiles that are tall enough to repay handling a d x d result for each."""
         return cut(self.shape[1], max(length(self.row_runs()[-1]), 4 * self.shape[2]))
 
-    def kernel_runs(self) -> list[slice]:
-        """Long tiles, since a kernel blocks for the cache itself; whole vectors of rows each."""
-        rows = self.shape[1]
-        step = length(self.row_runs(KERNEL_TILE_ROWS)[-1]) + 7 & -8
-        return [slice(first, min(first + step, rows)) for first in range(0, rows, step)]
+    def penalized(self) -> "System":
+        """With the problem's ridge as its penalty."""
+        problem, xp, (members, _, columns, _) = self.problem, self.backend.xp, self.shape
+        penalty = problem.options.ridge * (xp.arange(columns) >= int(problem.intercept))
+        return replace(self, penalty=penalty + xp.zeros((members, 1)))
+
+    def kernel_runs(self, rows_per_column: int = 1) -> list[slice]:
+        """Long tiles, since a kernel blocks for the cache itself, but enough to share out."""
+        _, rows, columns, targets = self.shape
+        most = min(KERNEL_TILE_ROWS, largest_tile(self.backend) // max(1, columns + targets))
+        worthwhile = CALL_CYCLES * rows // 2 // cycles(rows, columns, targets)
+        step = max(min(most, max(rows // KERNEL_TILES, worthwhile)), rows_per_column * columns, 1)
+        step = length(cut(rows, step)[-1]) + 7 & -8  # whole vectors of rows
+        return [slice(first, min(first + step, rows)) for first in range(0, rows, max(step, 1))]
 
     def _targets_to_read(self, drop: bool) -> Index:
         """A gap in a member's one target takes its row out of A, even in a pass over A alone."""
         gaps_count = drop and not length(self.targets) and self.source.shape[3] == 1
         return slice(0, 1) if gaps_count else self.targets
 
-    def tile(self, rows: slice, for_kernel: bool = False) -> Tile:
-        """The rows in this system's units. A kernel zeroes those that do not exist by itself."""
+    def tile(self, rows: slice) -> Tile:
+        """The rows in this system's units."""
         drop = self.masked and self.problem.options.missing == "drop"
-        targets = self._targets_to_read(drop)
-        tile = self.source.read(self.members, rows, targets)
-        if self.masked and (targets is not self.targets or not for_kernel):
+        tile = self.source.read(self.members, rows, self._targets_to_read(drop))
+        if self.masked:
             tile = without_absent_rows(tile, drop, self.backend.xp)
             tile = tile._replace(b=tile.b[:, :, : length(self.targets)])
         a, b, weights = tile
@@ -132,12 +142,14 @@ class System:
         return Tile(a, b, weights)
 
     def kernel_tile(self, rows: slice) -> tuple[Tile, Limits]:
-        """The arguments of `Kernels`, which spare the copy that a column of ones would cost."""
-        source, ones = self.source, 0
-        if isinstance(source, Arrays) and source.intercept and self.a_scale is None:
-            source, ones = Arrays(source.a, source.b, source.weights), 1
-        tile = replace(self, source=source).tile(rows, for_kernel=True)
-        return tile, self.problem.limits(tile)._replace(ones=ones)
+        """The arguments of a kernel, which zeroes the rows that do not exist by itself."""
+        drop = self.masked and self.problem.options.missing == "drop"
+        if self.a_scale is self.b_scale is None and self._targets_to_read(drop) is self.targets:
+            tile = self.source.read_for_kernel(self.members, rows, self.targets)
+        else:
+            tile = self.tile(rows)
+        ones = self.shape[2] - tile.a.shape[2]
+        return tile, self.problem.limits(tile)._replace(ones=ones, drop=drop)
 
     def weighted(self, rows: slice) -> tuple[Array, Array]:
         """A and b times the roots of the weights, with one member each for every member."""
@@ -157,9 +169,10 @@ class System:
         return self.backend.fold(work, runs or self.row_runs(), _add)
 
     def gram_kernels(self) -> Kernels | None:
-        """The kernels, where they beat the BLAS: on one long, narrow problem."""
-        members, _, columns, targets = self.shape
-        suits = members == self.source.shape[0] == 1 and columns + targets <= KERNEL_GRAM_WIDTH
+        """The kernels, where they beat the BLAS: on one problem of moderate width."""
+        members, rows, columns, targets = self.shape
+        suits = members == self.source.shape[0] == 1 and columns + targets <= KERNEL_COLUMNS
+        suits = suits and rows > 0 and columns > 0
         return self.backend.kernels(self.problem.work) if suits else None
 
     def gram(self) -> tuple[Array, Moments]:
@@ -248,7 +261,7 @@ class System:
     def _gradient_kernels(self) -> Kernels | None:
         # Against many targets of a wide design, sliced matmuls are the faster.
         _, _, columns, targets = self.source.shape
-        suits = min(columns, 8 * targets) <= KERNEL_GRAM_WIDTH
+        suits = min(columns, 8 * targets) <= KERNEL_GRADIENT_WIDTH and self.shape[1] * columns > 0
         return self.backend.kernels(self.problem.work) if suits else None
 
     def bits_given(self, extra_bits: int) -> int:

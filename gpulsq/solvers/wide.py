@@ -4,6 +4,7 @@ That costs n^2 d, where the general route would work with d x d matrices. It sca
 not its columns, so it declines members whose columns differ too much in size for that.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from gpulsq import thresholds
 from gpulsq.backend.protocol import Array, Tile
 from gpulsq.doubled import Doubled
 from gpulsq.operand import Index, length, positions
-from gpulsq.solvers import ladder, survey
+from gpulsq.solvers import fused, ladder, survey
 from gpulsq.solvers.extended import extended_product
 from gpulsq.solvers.factorization import Part, Transposed
 from gpulsq.solvers.refine import Goal, refine
@@ -47,8 +48,11 @@ def factorize(system: System) -> tuple[list[Part], Array]:
     parts, left = [], xp.ones(count, bool)
     if not transposed.shape[0]:
         return [], backend.nonzero(left)
-    transposed, gram = ladder.first_pass(transposed, use_gram=True)
-    for flipped_system, factorization, _ in ladder.climb(transposed, gram, raises=False):
+    if part := fused.factorize(transposed):
+        found: Iterable[Part] = [part]
+    else:
+        found = ladder.climb(*ladder.first_pass(transposed, use_gram=True), raises=False)
+    for flipped_system, factorization, _ in found:
         members = positions(flipped_system.members, xp)
         noise = factorization.gain * spread[members] * thresholds.UNIT_ROUNDOFF**2
         usable = noise <= max(problem.tolerance, thresholds.TOLERANCE["double"])

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, Self
 from gpulsq.backend.cpu import CPU
 from gpulsq.backend.devices import choose_backend
 from gpulsq.errors import InputError, InputTypeError, ShapeError
-from gpulsq.problem import Options, Problem, numeric_array
+from gpulsq.options import Options
+from gpulsq.problem import Problem, numeric_array
 from gpulsq.regression.sandwich import covariance_kind
 from gpulsq.result import Solution
 from gpulsq.streaming import finish
@@ -87,7 +88,7 @@ class Accumulator:
             self._wait(self._waiting, *map(problem.inputs.get, ("A", "b", "weights")))
         else:
             with problem.backend.session(problem.columns):
-                found, plan = reduce(self._repaid(problem), self._plan)
+                found, plan = reduce(problem, self._plan)
                 self._reduced, self._plan = _sum(self._reduced, found), plan
             self._rows += problem.rows
         self._form, self._columns = form, columns
@@ -106,13 +107,8 @@ class Accumulator:
             return self._reduced, self._plan
         with CPU.session(self._waiting.columns):
             problem = Problem(*self._waiting.arrays(), self._options, "cpu")
-            found, plan = reduce(self._repaid(problem), self._plan)
+            found, plan = reduce(problem, self._plan)
         return _sum(self._reduced, found), plan
-
-    def _repaid(self, problem: Problem) -> Problem:
-        """A long stream repays loading the kernels, however short its chunks are."""
-        problem.work = problem.work * (self._rows + problem.rows) // max(1, problem.rows)
-        return problem
 
     def merge(self, other: "Accumulator") -> Self:
         """Add the rows of `other`, which is left as it was."""

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from gpulsq.errors import InputError, NonFiniteError, ShapeError
-from gpulsq.problem import Options, Problem
+from gpulsq.options import Options
+from gpulsq.problem import Problem
 
 
 class Chunk(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 from gpulsq.errors import InputError
-from gpulsq.problem import Options
+from gpulsq.options import Options
 from gpulsq.regression.hac import check_lags
 from gpulsq.regression.results import Fit
 from gpulsq.regression.sandwich import covariance_kind

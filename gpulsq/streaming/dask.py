@@ -11,7 +11,7 @@ import numpy as np
 
 from gpulsq.backend.cpu import CPU
 from gpulsq.errors import InputError, InputTypeError
-from gpulsq.problem import Options
+from gpulsq.options import Options
 from gpulsq.regression import frames
 from gpulsq.regression.inputs import read_inputs
 from gpulsq.regression.results import Fit

@@ -15,7 +15,8 @@ from gpulsq.backend.protocol import Array
 from gpulsq.batch import stacks
 from gpulsq.errors import GpulsqError
 from gpulsq.layout import Layout
-from gpulsq.problem import Options, Problem
+from gpulsq.options import Options
+from gpulsq.problem import Problem
 from gpulsq.regression import fit as regression
 from gpulsq.regression.arrays import on_host
 from gpulsq.regression.estimates import Estimates, Robust

@@ -9,7 +9,8 @@ from gpulsq.backend.devices import deliver
 from gpulsq.backend.protocol import Array
 from gpulsq.batch import stacks
 from gpulsq.errors import InputTypeError, ShapeError
-from gpulsq.problem import Options, Problem
+from gpulsq.options import Options
+from gpulsq.problem import Problem
 from gpulsq.regression.estimates import find_constant
 from gpulsq.regression.inputs import named_terms
 from gpulsq.regression.results import Fit

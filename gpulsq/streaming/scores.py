@@ -14,7 +14,8 @@ from gpulsq.backend.protocol import Array, Backend, Tile
 from gpulsq.batch.labels import group_rows
 from gpulsq.errors import InputError
 from gpulsq.operand import Index, cut, positions
-from gpulsq.problem import Options, Problem
+from gpulsq.options import Options
+from gpulsq.problem import Problem
 from gpulsq.regression.clusters import ClusterTotals, Part, codes_of
 from gpulsq.regression.sandwich import SandwichSums, grams, tile_rows, tile_sums
 from gpulsq.solvers.system import System

@@ -96,14 +96,14 @@ class FusedSolver:
         inputs = (tile.a, tile.b, tile.a if tile.weights is None else tile.weights)
         members, (_, rows, d), k = max(map(len, inputs)), tile.a.shape, tile.b.shape[2]
         shapes = ((d, k), (k,), (), (d * limits.whiten, d))
-        solved = Solved(*(xp.empty((members, *shape)) for shape in shapes))
+        solved = [xp.empty((members, *shape)) for shape in shapes]
         arguments = [part for block in inputs for part in (block, *_steps(block))]
         arguments += [*solved, np.int64(members), np.int64(rows)]
         # CuPy passes each number in the size of its type, and checks none against the kernel's.
         kinds = Limits.__annotations__.values()
         arguments += [SCALARS[kind](value) for kind, value in zip(kinds, limits, strict=True)]
         self._kernel(d, k)((-(-members // BLOCK_THREADS),), (BLOCK_THREADS,), tuple(arguments))
-        return solved
+        return Solved.of_full_rank(xp, *solved)
 
     def _kernel(self, columns: int, targets: int) -> Any:
         with self._lock:

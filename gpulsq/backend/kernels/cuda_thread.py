@@ -11,17 +11,23 @@ from typing import Any
 import numpy as np
 
 from gpulsq.backend.kernels.per_problem import (
+    IMAGE,
+    SCALES,
+    WORK_ROWS,
+    WRONG,
+    X_RIGHT,
     Matrix,
     add_residual_squares,
     add_row,
     clear,
     estimate_kappa,
-    factor,
+    factor_rows,
     judge,
     load_rows,
+    penalize,
     select,
-    store,
     substitute,
+    worst_verdict,
 )
 from gpulsq.backend.protocol import Limits
 
@@ -33,15 +39,10 @@ def read_row(source: Pointer, start: int, step: int, count: int, row: Matrix) ->
         row[0, j] = source[start + j * step]
 
 
-def write(matrix: Matrix, height: int, width: int, member: int, target: Pointer) -> None:
-    for i in range(height):
-        for j in range(width):
-            target[(member * height + i) * width + j] = matrix[i, j]
-
-
 def specialized(cuda: Any, d: int, k: int) -> Callable[..., None]:
     """The kernel for d columns and k targets. `cuda` gives thread numbers and local arrays."""
-    row_shape, sums_shape, work_shape = (1, d + k + 1), (d + 1, d + k), (2 * d + 4, d + k)
+    row_shape, sums_shape, work_shape = (1, d + k + 1), (d + 1, d + k), (WORK_ROWS, d + k)
+    upper_shape = (d + 1, d)
 
     def solve_member(
         a: Pointer, a_member: int, a_row: int, a_column: int,
@@ -59,39 +60,50 @@ def specialized(cuda: Any, d: int, k: int) -> Callable[..., None]:
         sums = cuda.local.array(sums_shape, np.float64)
         work = cuda.local.array(work_shape, np.float64)
 
-        def load(r: int, times_roots: bool) -> float:
+        def load(r: int, times_roots: bool) -> None:
             read_row(a, m * a_member + r * a_row, a_column, d, own_a)
             read_row(b, m * b_member + r * b_row, b_column, k, own_b)
             if limits.weighted:
                 at = m * weights_member + r * weights_row
                 read_row(weights, at, weights_column, 1, own_weight)
-            return load_rows(own_a, own_b, own_weight, 0, 1, d, k, limits, times_roots, row)
+            load_rows(own_a, own_b, own_weight, 0, 1, d, k, limits, times_roots, row)
 
         clear(sums, d + 1, d + k)
         magnitude = 0.0
         for r in range(rows):
-            magnitude += load(r, False)
+            load(r, False)
             add_row(row, 0, d, k, sums, sums)
-        factor(sums, d, k, limits, work)
+            for t in range(k):
+                magnitude += abs(row[0, d + t])
+        penalize(sums, d, k, limits, work)
+        factor_rows(sums, 0, d, d, k, work)
         # In this order R's registers are free before its two scaled copies need theirs.
-        substitute(sums, d, k, limits, work)
-        gain, kappa = estimate_kappa(sums, d, limits, work)
-        x_right, rss_right = judge(sums, d, k, gain, magnitude, 1.0, limits, work)
-        cond[m] = select(x_right == 1.0, kappa, math.nan)
+        substitute(sums, d, k, limits)
+        upper, inverse = (
+            cuda.local.array(upper_shape, np.float64),
+            cuda.local.array((d, d), np.float64),
+        )
+        gain, kappa, rank = estimate_kappa(sums, d, limits, work, upper, inverse)
+        judge(sums, d, k, gain, magnitude, False, 1.0, limits, work)
+        verdict = select(rank == d, worst_verdict(d, k, work), WRONG)
+        cond[m] = select(verdict == WRONG, math.nan, kappa)
 
-        own_x, own_rss = cuda.local.array((d, k), np.float64), cuda.local.array((1, k), np.float64)
-        own_whitener = cuda.local.array((d, d), np.float64)
-        store(sums, d, k, limits, work, 0, own_x, own_rss, own_whitener)
-        write(own_x, d, k, m, x)
-        write(own_rss, 1, k, m, rss)
+        for t in range(k):
+            rss[m * k + t] = sums[d, d + t]
+            for i in range(d):
+                x[(m * d + i) * k + t] = sums[i, d + t]
         if limits.whiten:
-            write(own_whitener, d, d, m, whitener)
-        if x_right > rss_right:  # so close a fit that the sums have lost its rss
-            clear(work, 3, d + k)
+            for i in range(d):
+                for j in range(d):
+                    whitener[(m * d + i) * d + j] = (
+                        inverse[i, j] * work[SCALES, i] if j >= i else 0.0
+                    )
+        if verdict == X_RIGHT:  # so close a fit that the sums have lost its rss
+            clear(work, WORK_ROWS, d + k)
             for r in range(rows):
                 load(r, True)
                 add_residual_squares(row, 1, d, k, sums, work)
             for t in range(k):
-                rss[m * k + t] = work[2, d + t]
+                rss[m * k + t] = work[IMAGE, d + t]
 
     return solve_member

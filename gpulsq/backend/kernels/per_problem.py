@@ -1,13 +1,16 @@
 """The work on one small problem, as plain loops: load, accumulate, factor, estimate kappa, solve.
 
 Nothing here says what a number is. On a GPU it is a float, and a thread has one problem. On the
-CPU it is a SIMD vector with one problem in each lane, in double or in doubled precision. So the
-code never branches on a number, and indexes its arrays only as `[i, j]`.
+CPU it is a SIMD vector, in double or in doubled precision, whose lanes hold either several
+problems or several adjacent columns of one. So the code never branches on a number, and its loops
+along a row go through `across` and `step`.
 
 With d columns and k targets, and width = d + k:
-    rows   (count, width + 1)  A, b and the weight
-    sums   (d + 1, width)      the upper triangle of A'W[A b]; below b's columns, b'Wb
-    work   (2 d + 4, width)    scratch space in double precision
+    rows     (count, width + 1)  A, b and the weight
+    sums     (d + 1, width)      the upper triangle of A'W[A b]; below b's columns, b'Wb
+    work     (WORK_ROWS, width)  a few numbers for each column, in double precision
+    upper    (d + 1, d)          R for unit columns, and below it the inverse of its diagonal
+    inverse  (d, d)              of `upper`
 """
 
 import math
@@ -19,6 +22,12 @@ from gpulsq.thresholds import rss_error, step_error
 
 Number = Any
 Matrix = Any
+
+# The rows of `work`.
+SQUARES, PIVOTS, SCALES, SPREADS, VECTOR, IMAGE, VERDICTS = range(7)
+WORK_ROWS = 7
+# A target's verdict.
+WRONG, X_RIGHT, RIGHT = 0.0, 1.0, 2.0
 
 
 def select(condition: Any, chosen: Number, otherwise: Number) -> Number:
@@ -39,10 +48,38 @@ def inverse_root(value: Number) -> Number:
     return 1.0 / math.sqrt(value)
 
 
-def clear(matrix: Matrix, height: int, width: int) -> None:
-    for i in range(height):
+def step(matrix: Matrix) -> int:
+    """How many columns an entry of `across(matrix)` holds."""
+    return 1
+
+
+def across(matrix: Matrix) -> Matrix:
+    """The view whose entry [i, j] holds the columns from j on. Rows have room past their end."""
+    return matrix
+
+
+def summed(value: Number, matrix: Matrix) -> Number:
+    """The sum of the columns in an entry of `across(matrix)`."""
+    return value
+
+
+def copy_columns(source: Matrix, first: int, count: int, width: int, rows: Matrix, at: int) -> None:
+    """`count` rows of the source, from `first` on, into the columns of `rows` from `at` on."""
+    for r in range(count):
         for j in range(width):
-            matrix[i, j] = 0.0
+            rows[r, at + j] = source[first + r, j]
+
+
+def first_step(matrix: Matrix, column: int) -> int:
+    """Where a loop starts that must take in `column`. What it finds before that is scratch."""
+    return column & -step(matrix)
+
+
+def clear(matrix: Matrix, height: int, width: int) -> None:
+    entries = across(matrix)
+    for i in range(height):
+        for j in range(0, width + step(matrix) - 1, step(matrix)):
+            entries[i, j] = 0.0
 
 
 def load_rows(
@@ -56,33 +93,32 @@ def load_rows(
     limits: Limits,
     times_roots: bool,
     rows: Matrix,
-) -> Number:
-    """Copy rows, with zeros for those that do not exist. Returns the sum of |b| over them."""
-    magnitude = 0.0
-    for r in range(count):
-        # Two loops, since a GPU keeps `rows` in registers only if their bounds are constants.
-        if limits.ones:
+) -> None:
+    """Copy rows, with zeros for those that do not exist."""
+    # Two calls, since a GPU keeps `rows` in registers only if their indices are constants.
+    if limits.ones:
+        for r in range(count):
             rows[r, 0] = 1.0
-            for j in range(1, d):
-                rows[r, j] = a[first + r, j - 1]
-        else:
-            for j in range(d):
-                rows[r, j] = a[first + r, j]
-        for t in range(k):
-            rows[r, d + t] = b[first + r, t]
-        weight = weights[first + r, 0] if limits.weighted else 1.0
+        copy_columns(a, first, count, d - 1, rows, 1)
+    else:
+        copy_columns(a, first, count, d, rows, 0)
+    copy_columns(b, first, count, k, rows, d)
+    if limits.weighted:
+        copy_columns(weights, first, count, 1, rows, d + k)
+    entries = across(rows)
+    for r in range(count):
+        weight = rows[r, d + k] if limits.weighted else 1.0
         if limits.drop:
-            weight = select(weight == weight, weight, 0.0)
-            for j in range(d + k):
-                weight = select(rows[r, j] == rows[r, j], weight, 0.0)
+            gaps = 0.0
+            for j in range(0, d + k, step(rows)):
+                gaps = select(entries[r, j] == entries[r, j], gaps, 1.0)
+            weight = select((summed(gaps, rows) == 0.0) & (weight == weight), weight, 0.0)
         if limits.drop or limits.weighted:
+            weight = select(weight < 0.0, math.nan, weight)
             scale = math.sqrt(weight) if times_roots and limits.weighted else 1.0
-            for j in range(d + k):
-                rows[r, j] = select(weight == 0.0, 0.0, rows[r, j] * scale)
+            for j in range(0, d + k, step(rows)):
+                entries[r, j] = select(weight == 0.0, 0.0, entries[r, j] * scale)
         rows[r, d + k] = weight
-        for t in range(k):
-            magnitude = magnitude + abs(rows[r, d + t])
-    return magnitude
 
 
 def add_row(rows: Matrix, r: int, d: int, k: int, before: Matrix, after: Matrix) -> None:
@@ -96,131 +132,146 @@ def add_row(rows: Matrix, r: int, d: int, k: int, before: Matrix, after: Matrix)
         after[d, j] = before[d, j] + weight * rows[r, j] * rows[r, j]
 
 
-def add_rows(rows: Matrix, count: int, d: int, k: int, sums: Matrix) -> None:
-    """Add rows that hold their weights' roots, in 3 x 3 tiles that stay in registers."""
-    last = d + k - 1
-    for i0 in range(0, d, 3):
-        # At an edge, a tile repeats its last row or column.
-        i1, i2 = min(i0 + 1, d - 1), min(i0 + 2, d - 1)
-        for j0 in range(i0, d + k, 3):
-            j1, j2 = min(j0 + 1, last), min(j0 + 2, last)
-            s00 = s01 = s02 = s10 = s11 = s12 = s20 = s21 = s22 = 0.0
-            for r in range(count):
-                u0, u1, u2 = rows[r, i0], rows[r, i1], rows[r, i2]
-                v0, v1, v2 = rows[r, j0], rows[r, j1], rows[r, j2]
-                s00, s01, s02 = s00 + u0 * v0, s01 + u0 * v1, s02 + u0 * v2
-                s10, s11, s12 = s10 + u1 * v0, s11 + u1 * v1, s12 + u1 * v2
-                s20, s21, s22 = s20 + u2 * v0, s21 + u2 * v1, s22 + u2 * v2
-            s00, s01, s02 = s00 + sums[i0, j0], s01 + sums[i0, j1], s02 + sums[i0, j2]
-            s10, s11, s12 = s10 + sums[i1, j0], s11 + sums[i1, j1], s12 + sums[i1, j2]
-            s20, s21, s22 = s20 + sums[i2, j0], s21 + sums[i2, j1], s22 + sums[i2, j2]
-            sums[i0, j0], sums[i0, j1], sums[i0, j2] = s00, s01, s02
-            sums[i1, j0], sums[i1, j1], sums[i1, j2] = s10, s11, s12
-            sums[i2, j0], sums[i2, j1], sums[i2, j2] = s20, s21, s22
-    for j in range(d, d + k):
-        total = 0.0
-        for r in range(count):
-            total = total + rows[r, j] * rows[r, j]
-        sums[d, j] = sums[d, j] + total
+def penalize(sums: Matrix, d: int, k: int, limits: Limits, work: Matrix) -> None:
+    """Add the ridge, and note the squared norms of the columns of A and b."""
+    for i in range(d):
+        if limits.ridge > 0.0 and i >= limits.unpenalized:
+            sums[i, i] = sums[i, i] + limits.ridge
+        work[SQUARES, i] = high(sums[i, i])
+    squares, entries = across(work), across(sums)
+    for j in range(d, d + k, step(sums)):
+        squares[SQUARES, j] = high(entries[d, j])
 
 
-def factor(sums: Matrix, d: int, k: int, limits: Limits, work: Matrix) -> None:
+def factor_rows(sums: Matrix, first: int, last: int, d: int, k: int, work: Matrix) -> None:
     """Cholesky in place, to R and Q'b, with 1 / R's diagonal in the last row.
 
-    A pivot that is lost in rounding gives a row of zeros. The squared norms of the columns of A
-    and b go to work[0].
+    The rows before `first` are done, and their products taken out of these. A pivot that is lost
+    in rounding gives a row of zeros.
     """
-    for i in range(d):
-        pivot = sums[i, i] + limits.ridge * (i >= limits.unpenalized)
-        work[0, i] = high(pivot)
-        for p in range(i):
+    entries = across(sums)
+    for i in range(first, last):
+        pivot = sums[i, i]
+        for p in range(first, i):
             pivot = pivot - sums[p, i] * sums[p, i]
-        root = select(high(pivot) > work[0, i] * thresholds.LOST_PIVOT, inverse_root(pivot), 0.0)
+        work[PIVOTS, i] = high(pivot)
+        kept = high(pivot) > work[SQUARES, i] * thresholds.LOST_PIVOT
+        root = select(kept, inverse_root(pivot), 0.0)
         sums[d, i] = root
-        sums[i, i] = pivot * root
-        for j in range(i + 1, d + k):
-            total = sums[i, j]
-            for p in range(i):
-                total = total - sums[p, i] * sums[p, j]
-            sums[i, j] = total * root
-    for j in range(d, d + k):
-        work[0, j] = high(sums[d, j])
+        for j in range(first_step(sums, i), d + k, step(sums)):
+            total = entries[i, j]
+            for p in range(first, i):
+                total = total - sums[p, i] * entries[p, j]
+            entries[i, j] = total * root
 
 
-def largest_eigenvalue(work: Matrix, top: int, d: int) -> Number:
-    """Of T T', by the power method, for the upper triangle T that starts at row `top` of work."""
+def back_substitute(triangle: Matrix, d: int, right: Matrix, j: int, height: int) -> None:
+    """Solve in place for the step of columns at j, which are zero below `height`."""
+    entries = across(right)
+    for i in range(height - 1, -1, -1):
+        solved = entries[i, j] * triangle[d, i]
+        entries[i, j] = solved
+        for p in range(i - 1, -1, -1):
+            entries[p, j] = entries[p, j] - triangle[p, i] * solved
+
+
+def invert(triangle: Matrix, d: int, inverse: Matrix) -> None:
+    """The upper triangle of the inverse, with zeros in the rows and columns of lost pivots."""
+    entries = across(inverse)
+    for j in range(0, d, step(inverse)):
+        height = min(j + step(inverse), d)
+        for i in range(height):
+            entries[i, j] = 0.0
+        for i in range(j, height):
+            inverse[i, i] = 1.0
+        back_substitute(triangle, d, inverse, j, height)
+
+
+def largest_eigenvalue(triangle: Matrix, d: int, work: Matrix) -> Number:
+    """Of T T', by the power method."""
+    entries, vectors = across(triangle), across(work)
     for i in range(d):
-        work[2, i] = (i * i * 0.61803 + i * 0.41421 + 0.9) % 1.0 - 0.4
+        spread = i * i * 0.61803 + i * 0.41421 + 0.9  # fixed, and without pattern
+        work[VECTOR, i] = spread - math.floor(spread) - 0.4
     before = after = 1.0
     for _ in range(thresholds.POWER_STEPS):
-        for j in range(d):
+        for j in range(0, d, step(work)):
             total = 0.0
-            for i in range(j + 1):
-                total = total + work[top + i, j] * work[2, i]
-            work[3, j] = total
+            for i in range(min(j + step(work), d)):
+                total = total + entries[i, j] * work[VECTOR, i]
+            vectors[IMAGE, j] = total
         before = after
         after = 0.0
         for i in range(d):
             total = 0.0
-            for j in range(i, d):
-                total = total + work[top + i, j] * work[3, j]
-            work[2, i] = total
+            for j in range(first_step(work, i), d, step(work)):
+                total = total + entries[i, j] * vectors[IMAGE, j]
+            total = summed(total, work)
+            work[VECTOR, i] = total
             after = after + total * total
     return math.sqrt(after / before)
 
 
-def estimate_kappa(sums: Matrix, d: int, limits: Limits, work: Matrix) -> tuple[Number, Number]:
-    """The gain and kappa, after `factor`. The gain is NaN unless the rank is surely full."""
-    upper, inverse = 4, 4 + d
-    smallest = largest = work[0, 0]
-    trace = 0.0
+def estimate_kappa(
+    sums: Matrix, d: int, limits: Limits, work: Matrix, upper: Matrix, inverse: Matrix
+) -> tuple[Number, Number, Number]:
+    """The gain, kappa and number of the columns whose pivots `factor_rows` kept.
+
+    The gain is NaN unless those columns are surely independent.
+    """
+    smallest, largest, everything, rank = math.inf, 0.0, 0.0, 0.0
+    scales = across(work)
+    scales[SCALES, first_step(work, d - 1)] = 0.0
     for j in range(d):
-        smallest = select(work[0, j] < smallest, work[0, j], smallest)
-        largest = select(work[0, j] > largest, work[0, j], largest)
-        scale = inverse_root(work[0, j])
-        for i in range(j + 1):
-            work[upper + i, j] = high(sums[i, j]) * scale
-        root = high(sums[d, j])
-        work[inverse + j, j] = select(root > 0.0, root * scale * work[0, j], math.nan)
-        trace = trace + work[inverse + j, j] * work[inverse + j, j]
-        for i in range(j - 1, -1, -1):
-            total = 0.0
-            for p in range(i + 1, j + 1):
-                total = total - work[upper + i, p] * work[inverse + p, j]
-            total = total * work[inverse + i, i]
-            work[inverse + i, j] = total
-            trace = trace + total * total
-    top = largest_eigenvalue(work, inverse, d)
+        square = work[SQUARES, j]
+        smallest = select((square < smallest) & (square > 0.0), square, smallest)
+        largest = select(square > largest, square, largest)
+        everything = everything + square
+        work[SCALES, j] = select(square > 0.0, inverse_root(square), 0.0)
+        upper[d, j] = high(sums[d, j]) * work[SCALES, j] * square
+        rank = rank + select(upper[d, j] > 0.0, 1.0, 0.0)
+    entries, scaled = across(sums), across(upper)
+    for i in range(d):
+        for j in range(first_step(work, i), d, step(work)):
+            scale = scales[SCALES, j]
+            scaled[i, j] = select(scale > 0.0, high(entries[i, j]) * scale, 0.0)
+        for j in range(first_step(work, i), i):
+            upper[i, j] = 0.0
+    invert(upper, d, inverse)
+    entries, trace = across(inverse), 0.0
+    for i in range(d):
+        total = 0.0
+        for j in range(first_step(work, i), d, step(work)):
+            total = total + entries[i, j] * entries[i, j]
+        work[SPREADS, i] = summed(total, work)
+        trace = trace + work[SPREADS, i]
+    top = largest_eigenvalue(inverse, d, work)
     top = select(top * d < trace, trace / d, top)
-    square = top * largest_eigenvalue(work, upper, d)
+    square = top * largest_eigenvalue(upper, d, work)
     cond = math.sqrt(select(square < 1.0, 1.0, square))
     bound = cond * thresholds.KAPPA_MARGIN
     certain = (
         (smallest >= thresholds.SMALLEST_SQUARE)
-        & (largest <= thresholds.LARGEST_SQUARE)
+        & (everything <= thresholds.LARGEST_SQUARE)
         & (bound * limits.cutoff < 1.0)
         & (bound * limits.rcond * math.sqrt(largest / smallest) < 1.0)
     )
-    return select(certain, math.sqrt(top * trace), math.nan), cond
+    return select(certain, math.sqrt(top * trace), math.nan), cond, rank
 
 
-def substitute(sums: Matrix, d: int, k: int, limits: Limits, work: Matrix) -> None:
-    """Replace Q'b with x and b'Wb with the rss. |D x| goes to work[1]."""
-    for j in range(d, d + k):
-        rss = sums[d, j]
-        size = 0.0
-        for i in range(d - 1, -1, -1):
-            total = sums[i, j]
-            rss = rss - total * total
-            for p in range(i + 1, d):
-                total = total - sums[i, p] * sums[p, j]
-            total = total * sums[d, i]
-            sums[i, j] = total
-            size = size + work[0, i] * high(total) * high(total)
-            if limits.ridge > 0.0 and i >= limits.unpenalized:
-                rss = rss - total * total * limits.ridge
-        sums[d, j] = select(high(rss) < 0.0, 0.0, rss)
-        work[1, j] = math.sqrt(size)
+def substitute(sums: Matrix, d: int, k: int, limits: Limits) -> None:
+    """Replace Q'b with x and b'Wb with the rss."""
+    entries = across(sums)
+    for j in range(d, d + k, step(sums)):
+        rss = entries[d, j]
+        for i in range(d):
+            rss = rss - entries[i, j] * entries[i, j]
+        back_substitute(sums, d, sums, j, d)
+        if limits.ridge > 0.0:
+            for i in range(d):
+                if i >= limits.unpenalized:
+                    rss = rss - entries[i, j] * entries[i, j] * limits.ridge
+        entries[d, j] = rss
 
 
 def judge(
@@ -228,32 +279,52 @@ def judge(
     d: int,
     k: int,
     gain: Number,
-    b_magnitude: Number,
+    b_magnitude: float,
+    each_entry: bool,
     rounding: float,
     limits: Limits,
     work: Matrix,
-) -> tuple[Number, Number]:
-    """1 or 0: whether every x is accurate, and whether every rss is.
+) -> None:
+    """Give each target its verdict.
 
     `rounding` is the size of the errors in the sums, over those of double precision.
+    A `b_magnitude` of zero says that a b'Wb of zero is no underflow.
     """
-    x_right = select(gain * rounding <= thresholds.NORMAL_GAIN_LIMIT, 1.0, 0.0)
-    rss_right = 1.0
-    for j in range(d, d + k):
-        square, size = work[0, j], work[1, j]
-        norm = math.sqrt(square)
+    entries, notes = across(sums), across(work)
+    for j in range(d, d + k, step(sums)):
+        size, least = 0.0, math.inf
+        for i in range(d):
+            term = work[SQUARES, i] * high(entries[i, j]) * high(entries[i, j])
+            size, least = size + term, select((term < least) & (term > 0.0), term, least)
+        square, size = notes[SQUARES, j], math.sqrt(size)
+        norm, wanted = math.sqrt(square), size
+        if each_entry:
+            floor = size * thresholds.SMALLEST_ENTRY_SHARE
+            wanted = select(least <= size * size, math.sqrt(least), size)
+            wanted = select(wanted < floor, floor, wanted)
+        floor = norm * thresholds.UNIT_ROUNDOFF
+        wanted = select(wanted < floor, floor, wanted) * limits.tolerance
         in_range = (square >= thresholds.SMALLEST_SQUARE) & (square <= thresholds.LARGEST_SQUARE)
-        accurate = step_error(gain, size, norm) * rounding <= size * limits.tolerance
-        x_right = select((in_range & accurate) | (b_magnitude == 0.0), x_right, 0.0)
-        accurate = rss_error(size, size, norm) <= high(sums[d, j]) * limits.rss_tolerance
-        rss_right = select(accurate, rss_right, 0.0)
-    return x_right, rss_right
+        in_range = in_range | (square + b_magnitude == 0.0)
+        x_right = in_range & (step_error(gain, size, norm) * rounding <= wanted)
+        rss, error = high(entries[d, j]), rss_error(size, size, norm) * rounding
+        rss_right = error <= rss * limits.rss_tolerance
+        # What is left of a cancellation, within its own error, is an exact fit.
+        entries[d, j] = select(rss <= error, 0.0, rss)
+        notes[VERDICTS, j] = select(x_right, select(rss_right, RIGHT, X_RIGHT), WRONG)
+
+
+def worst_verdict(d: int, k: int, work: Matrix) -> Number:
+    worst = RIGHT
+    for j in range(d, d + k):
+        worst = select(work[VERDICTS, j] < worst, work[VERDICTS, j], worst)
+    return worst
 
 
 def add_residual_squares(
     rows: Matrix, count: int, d: int, k: int, sums: Matrix, work: Matrix
 ) -> None:
-    """Add to work[2] the squared residuals of rows that hold their weights' roots."""
+    """Add to work[IMAGE] the squared residuals of rows that hold their weights' roots."""
     for j in range(d, d + k):
         total = 0.0
         for r in range(count):
@@ -261,45 +332,4 @@ def add_residual_squares(
             for i in range(d):
                 residual = residual - rows[r, i] * high(sums[i, j])
             total = total + residual * residual
-        work[2, j] = work[2, j] + total
-
-
-def store(
-    sums: Matrix,
-    d: int,
-    k: int,
-    limits: Limits,
-    work: Matrix,
-    at: int,
-    x: Matrix,
-    rss: Matrix,
-    whitener: Matrix,
-) -> None:
-    """Write the results as the `at`-th of those that each output holds, one below another."""
-    for t in range(k):
-        for i in range(d):
-            x[at * d + i, t] = high(sums[i, d + t])
-        rss[at, t] = high(sums[d, d + t])
-    if limits.whiten:
-        for i in range(d):
-            scale = inverse_root(work[0, i])
-            for j in range(d):
-                whitener[at * d + i, j] = work[4 + d + i, j] * scale if j >= i else 0.0
-
-
-def add_gradient(
-    rows: Matrix, count: int, d: int, k: int, x: Matrix, residuals: Matrix, sums: Matrix
-) -> None:
-    """Add A'W(b - A x) to the first d rows of sums, (d + 1, k), and the rss to the last."""
-    for t in range(k):
-        for r in range(count):
-            residuals[r, 0] = rows[r, d + t]
-        for j in range(d):
-            entry = -x[j, t]
-            for r in range(count):
-                residuals[r, 0] = residuals[r, 0] + entry * rows[r, j]
-        for r in range(count):
-            weighted = residuals[r, 0] * rows[r, d + k]
-            for j in range(d):
-                sums[j, t] = sums[j, t] + weighted * rows[r, j]
-            sums[d, t] = sums[d, t] + high(weighted) * high(residuals[r, 0])
+        work[IMAGE, j] = work[IMAGE, j] + total

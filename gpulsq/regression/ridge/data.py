@@ -12,7 +12,8 @@ from gpulsq.backend.protocol import Array, Tile
 from gpulsq.batch.labels import group_rows
 from gpulsq.errors import InputError, InputTypeError, NonFiniteError, ShapeError
 from gpulsq.operand import Index
-from gpulsq.problem import Options, Problem
+from gpulsq.options import Options
+from gpulsq.problem import Problem
 from gpulsq.regression.arrays import on_host, real_array
 from gpulsq.solvers import survey
 from gpulsq.solvers.system import System

@@ -8,7 +8,8 @@ import numpy as np
 
 from gpulsq.backend.protocol import Array
 from gpulsq.batch import stacks
-from gpulsq.problem import Options, Problem
+from gpulsq.options import Options
+from gpulsq.problem import Problem
 from gpulsq.regression.ridge.centring import Centring
 from gpulsq.regression.ridge.data import Regression
 from gpulsq.regression.ridge.spectrum import Spectrum, decompose, for_coefficients

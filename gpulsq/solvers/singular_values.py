@@ -1,35 +1,23 @@
-"""A solve that also gives the singular values, as `lstsq` must."""
+"""The singular values that `lstsq` returns, from what the solve has found."""
 
 from gpulsq import thresholds
-from gpulsq.backend.protocol import Array
-from gpulsq.batch import stacks
-from gpulsq.operand import Index
-from gpulsq.problem import Problem
-from gpulsq.result import Method, Solution
-from gpulsq.solvers import auto
-from gpulsq.solvers.answer import Answer
+from gpulsq.backend.protocol import Array, Backend
+from gpulsq.result import Method
 from gpulsq.solvers.factorization import Factorization, Part, accurate
 from gpulsq.solvers.system import System
 
 
-def solve_with_singular_values(problem: Problem) -> tuple[Solution, Array]:
-    backend, xp = problem.backend, problem.backend.xp
-    whole = System.whole(problem, problem.source)
-    members, _, _, targets = whole.shape
-
-    def solve_piece(run: Index) -> None:
-        parts = auto.factorize(whole.select(run))
-        auto.solve_parts(parts, whole.select(run), answer)
-        for part in parts if problem.order else []:
-            values[part.system.members] = _singular_values(part)
-
-    with backend.session(problem.order):
-        answer, values = Answer(problem, members, targets), xp.empty((members, problem.order))
-        backend.each(solve_piece, auto.pieces(whole) if members else [])
-        return stacks.solution(problem, answer), problem.stacked(values, problem.real_dtype)
+def of_triangle(backend: Backend, upper: Array, cond: Array, tolerance: float) -> Array:
+    """`cond` is the triangle's kappa for unit columns."""
+    if upper.shape[2] >= thresholds.EIGENVALUE_ORDER:
+        squares = backend.squares(upper)
+        worst = (cond * cond * squares.max(axis=1) / squares.min(axis=1)).max()
+        if worst * thresholds.GRAM_ROUNDING <= tolerance:
+            return backend.xp.sqrt(backend.eigenvalues(backend.gram(upper)))[:, ::-1]
+    return backend.singular_values(upper)
 
 
-def _singular_values(part: Part) -> Array:
+def of_part(part: Part) -> Array:
     """Those of A: from the factorization in hand where that is accurate, and else from a QR."""
     system = part.system if part.transposed is None else part.transposed.system
     backend, xp, factorization = system.backend, system.backend.xp, part.factorization
@@ -46,7 +34,9 @@ def _singular_values(part: Part) -> Array:
         upper = system.triangle()
     if system.a_scale is not None:
         upper = upper / system.a_scale[:, None, :]
-    return backend.singular_values(upper)
+        return backend.singular_values(upper)
+    cond = factorization.cond if rank == order else xp.full(len(upper), xp.inf)
+    return of_triangle(backend, upper, cond, system.problem.tolerance)
 
 
 def _is_mild(system: System, factorization: Factorization) -> bool:
