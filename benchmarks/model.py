@@ -6,6 +6,14 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+BLOCK_NUMBERS = 1 << 18
+
+
+def row_blocks(rows, width):
+    """Slices of rows small enough that work on one needs no memory to speak of."""
+    step = max(256, BLOCK_NUMBERS // width)
+    return [slice(start, min(rows, start + step)) for start in range(0, rows, step)]
+
 
 def unchanged(value):
     return value

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from benchmarks import data
-from benchmarks.model import Call, Case, Contender, Data, Target, to_host
+from benchmarks.model import Call, Case, Contender, Data, Target, row_blocks, to_host
 
 ALPHAS = np.logspace(-2, 5, 20)
 
@@ -16,11 +16,36 @@ def _centred(array):
     return array - array.mean(axis=0)
 
 
+def _centred_blocks(X, y):
+    """A function that yields the rows of X and y about their means, in blocks of float64."""
+    means = [array.mean(axis=0, dtype=float) for array in (X, y)]
+    blocks = row_blocks(len(X), X.shape[1] + y[0].size)
+    return lambda: ((X[at] - means[0], y[at] - means[1]) for at in blocks)
+
+
+def coefficients(X, y, alpha):
+    """From the normal equations, which is sound on Gaussian columns."""
+    gram, cross = alpha * np.eye(X.shape[1]), 0
+    for rows, targets in _centred_blocks(X, y)():
+        gram += rows.T @ rows
+        cross += rows.T @ targets
+    return np.linalg.solve(gram, cross)
+
+
 def one_target(n, d, *, alpha):
     job = data.tall(n, d)
-    X, y = _centred(job.A), _centred(job.b)
-    expected = np.linalg.solve(X.T @ X + alpha * np.eye(d), X.T @ y)
-    return Data(job.A, job.b + 3, expected[None], job.units)
+    return Data(job.A, job.b + 3, coefficients(job.A, job.b, alpha)[None], job.units)
+
+
+def _svd(X, y):
+    """s and V' of the centred X, and a function that yields U and the centred y in blocks."""
+    if len(X) < 2 * X.shape[1]:
+        u, s, vh = np.linalg.svd(_centred(X), full_matrices=False)
+        return s, vh, lambda: [(u, _centred(y))]
+    blocks = _centred_blocks(X, y)
+    squares, v = np.linalg.eigh(sum(rows.T @ rows for rows, _ in blocks()))
+    s = np.sqrt(squares)
+    return s, v.T, lambda: ((rows @ v / s, targets) for rows, targets in blocks())
 
 
 def many_targets(k, n, d, *, dtype="float64", xp=np):
@@ -28,17 +53,18 @@ def many_targets(k, n, d, *, dtype="float64", xp=np):
     rng = xp.random.default_rng(0)
     X, y = rng.standard_normal((n, d), dtype=dtype), rng.standard_normal((n, k), dtype=dtype)
     strengths = xp.asarray(np.geomspace(3, 0.3, k) / d**0.5, dtype)
-    y += X @ (rng.standard_normal((d, k), dtype=dtype) * strengths)
+    signal = rng.standard_normal((d, k), dtype=dtype) * strengths
+    for at in row_blocks(n, d + k):
+        y[at] += X[at] @ signal
     picked = np.unique(np.linspace(0, k - 1, data.SAMPLE).astype(int))
 
-    # The textbook leave-one-out, by NumPy's SVD.
-    u, s, vh = np.linalg.svd(_centred(X), full_matrices=False)
-    sample = _centred(y[:, picked])
-    coordinates, errors = u.T @ sample, []
-    for alpha in ALPHAS:
-        kept = u * (s**2 / (s**2 + alpha))
-        slack = 1 - 1 / n - (kept * u).sum(axis=1, keepdims=True)
-        errors.append((((sample - kept @ coordinates) / slack) ** 2).sum(axis=0))
+    # The textbook leave-one-out.
+    s, vh, blocks = _svd(to_host(X), to_host(y if len(picked) == k else y[:, picked]))
+    coordinates = sum(u.T @ sample for u, sample in blocks())
+    kept, errors = s**2 / (s**2 + ALPHAS[:, None]), np.zeros((len(ALPHAS), len(picked)))
+    for u, sample in blocks():
+        for error, share, slack in zip(errors, kept, 1 - 1 / n - kept @ (u * u).T, strict=True):
+            error += slack**-2 @ (sample - u @ (share[:, None] * coordinates)) ** 2
     # A near tie may go either way in single precision, so only clear winners are checked.
     best, second = np.sort(errors, axis=0)[:2]
     clear, alphas = second > best * (1 + 1e-4), ALPHAS[np.argmin(errors, axis=0)]

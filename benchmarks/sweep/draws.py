@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.model import Data
+from benchmarks.model import Data, row_blocks
 
 KINDS = ("gaussian", "offset", "polynomial", "dummies", "graded", "deficient")
 HAS_CONSTANT = ("offset", "polynomial", "dummies")
@@ -42,6 +42,18 @@ class Draw(NamedTuple):
         return rows * (1 if self.form == "gaps" else self.d + self.k)
 
     @property
+    def nbytes(self):
+        return self.elements * np.dtype(self.dtype).itemsize
+
+    @property
+    def near_square(self):
+        return self.form == "single" and 1 / 2 <= self.n / self.d <= 2
+
+    def scaled(self, factor):
+        size = "n" if self.form == "single" else "members"
+        return self._replace(**{size: factor * getattr(self, size)})
+
+    @property
     def flops(self):
         """Those of the normal equations, for the floor."""
         n, order = 2 if self.form == "windows" else self.n, min(self.n, self.d)
@@ -52,8 +64,8 @@ def log_uniform(rng, least, most):
     return int(np.exp(rng.uniform(np.log(least), np.log(most + 1))))
 
 
-def draw(rng, feature, most_bytes):
-    """A job for `feature`, with no more than about `most_bytes` of input or a like cost."""
+def draw(rng, feature, least_bytes, most_bytes):
+    """A job for `feature`, with `least_bytes` to about `most_bytes` of input, or a like cost."""
     while True:
         batched = feature.form != "single"
         d = log_uniform(rng, 2, 48 if batched else feature.most_columns)
@@ -66,96 +78,125 @@ def draw(rng, feature, most_bytes):
         layout = rng.choice(LAYOUTS[:-1] if feature.form == "stack" else LAYOUTS)
         sizes = (members, n + n % 2, d, k)
         found = Draw(feature.name, feature.form, *sizes, dtype, layout, kind, rng.integers(2**31))
+        found = found._replace(**dict(feature.fixed))
         # A peer has to build the masked stack that gaps stand for.
         size = 8 * found.elements * (d if feature.form == "gaps" else 1) + 8 * members * d * k
         affordable = size <= most_bytes and found.flops <= 50 * most_bytes
-        if affordable and n >= feature.least_rows_per_column * d:
+        if affordable and found.nbytes >= least_bytes and n >= feature.least_rows_per_column * d:
             return found
 
 
 def _design(rng, rows, d, kind, dtype):
-    A = rng.standard_normal((rows, d))
+    A, blocks = rng.standard_normal((rows, d)), row_blocks(rows, d)
     if kind == "offset":
         A += 10 ** rng.uniform(1, MOST_DECADES[dtype] / 2)
     elif kind == "polynomial":
         terms = min(d, MOST_DEGREE[dtype] + 1)
-        A[:, :terms] = np.vander(rng.uniform(0, 1, rows), terms, increasing=True)
+        for at in blocks:
+            A[at, :terms] = np.vander(rng.uniform(0, 1, len(A[at])), terms, increasing=True)
     elif kind == "dummies":
         levels = min(d - 1, 12)
-        A[:, 1 : levels + 1] = np.eye(levels)[np.arange(rows) % levels]
+        for level in range(levels):
+            A[level::levels, 1 : levels + 1] = np.eye(levels)[level]
     elif kind == "graded":
         spectrum = np.logspace(0, -rng.uniform(1, MOST_DECADES[dtype]), d)
-        A = (A * spectrum) @ np.linalg.qr(rng.standard_normal((d, d)))[0]
+        rotation = np.linalg.qr(rng.standard_normal((d, d)))[0]
+        for at in blocks:
+            A[at] = (A[at] * spectrum) @ rotation
     if kind in HAS_CONSTANT:
         A[:, 0] = 1
     return A
 
 
+def _round(values, grid):
+    values /= grid
+    np.round(values, out=values)
+    values *= grid
+
+
 def _planted(job, rng, rows, k):
-    """A, b and x. Where there are too few rows for pairs, the fit is exact."""
+    """The distinct rows of A, all of b, and x. With too few rows for pairs, the fit is exact."""
     d, paired = job.d, job.n >= 2 * job.d
     A = _design(rng, rows // 2 if paired else rows, d, job.kind, job.dtype)
-    x = rng.choice([-2.0, -1, 1, 2], (d, k))
+    x, blocks = rng.choice([-2.0, -1, 1, 2], (d, k)), row_blocks(len(A), d + k)
     # These make x orthogonal to the null vector, and so the shortest solution.
     if job.kind == "dummies":
         x[0] = x[1 : min(d - 1, 12) + 1].sum(axis=0)
     elif job.kind == "deficient":
         x[-1] = x[0]
-    bound = (np.abs(A) @ np.abs(x).max(axis=1)).max() + 16
+    largest = np.abs(x).max(axis=1)
+    bound = max((np.abs(A[at]) @ largest).max() for at in blocks) + 16
     grid = 2.0 ** (np.ceil(np.log2(2 * bound)) - np.finfo(job.dtype).nmant)
-    A = np.round(A / grid) * grid
+    _round(A, grid)
     if job.kind == "deficient":
         A[:, -1] = A[:, 0]
-    b = A @ x
-    if paired:
-        residual = np.round(rng.standard_normal(b.shape) * 10 ** rng.uniform(-3, 0) / grid) * grid
-        A, b = A.repeat(2, axis=0), np.stack([b + residual, b - residual], axis=1).reshape(-1, k)
-    elif job.n < d:
-        x = np.linalg.lstsq(A, b)[0]  # well conditioned, so good to far better than the promise
-    return A.astype(job.dtype), b.astype(job.dtype), x
+    if not paired:
+        b = A @ x
+        # A is well conditioned, so that this is good to far better than the promise.
+        shortest = np.linalg.lstsq(A, b)[0] if job.n < d else x
+        return A, b.astype(job.dtype, copy=False), shortest
+    residual, b = rng.standard_normal((len(A), k)), np.empty((len(A), 2, k), job.dtype)
+    residual *= 10 ** rng.uniform(-3, 0)
+    _round(residual, grid)
+    for at in blocks:
+        fit = A[at] @ x
+        b[at, 0], b[at, 1] = fit + residual[at], fit - residual[at]
+    return A, b.reshape(rows, k), x
 
 
-def laid_out(A, layout, folder):
-    if layout == "Fortran":
-        return np.asfortranarray(A)
-    if layout == "strided":
-        return A.repeat(2, axis=-1)[..., ::2]
-    if layout == "memmap":
-        np.save(Path(folder, "A.npy"), A)
-        return np.load(Path(folder, "A.npy"), mmap_mode="r")
-    if layout == "frame":
+def laid_out(job, folder, shape, rows):
+    """An array in the job's type and layout. `rows` gives any slice of its first axis."""
+    if job.layout == "memmap":
+        A = np.lib.format.open_memmap(Path(folder, "A.npy"), "w+", job.dtype, shape)
+    elif job.layout == "strided":
+        A = np.zeros((*shape[:-1], 2 * shape[-1]), job.dtype)[..., ::2]
+    else:
+        A = np.empty(shape, job.dtype, "C" if job.layout == "C" else "F")
+    for at in row_blocks(len(A), A[0].size):
+        A[at] = rows(at).reshape(A[at].shape)
+    if job.layout == "memmap":
+        A.flush()  # or the disk would be busy while the contenders are timed
+        return np.load(A.filename, mmap_mode="r")
+    if job.layout == "frame":
         import pandas
 
-        return pandas.DataFrame(A, columns=[f"x{j}" for j in range(A.shape[1])])
+        return pandas.DataFrame(A, columns=[f"x{j}" for j in range(shape[1])], copy=False)
     return A
 
 
 def build(job, folder):
+    """At its peak this holds the inputs and half as many numbers again."""
     rng, (members, n, d, k) = np.random.default_rng(job.seed), job[2:6]
     rows = {"single": n, "gaps": n, "windows": members + n}.get(job.form, members * n)
     rows += rows % 2
-    A, b, x = _planted(job, rng, rows, members if job.form == "gaps" else k)
-    units, options = np.linalg.norm(A.astype(float), axis=0), {}
+    distinct, b, x = _planted(job, rng, rows, members if job.form == "gaps" else k)
+    copies, shape, order, options = rows // len(distinct), (rows, d), None, {}
+    units = np.sqrt(copies * np.einsum("ij,ij->j", distinct, distinct))
     count = {"single": k, "windows": (rows - n) // 2 + 1}.get(job.form, members)
     picked = np.unique(np.linspace(0, count - 1, SAMPLE).astype(int))
     if job.form == "stack":
-        A, b = A.reshape(members, n, d), b.reshape(members, n, k)
+        shape, b = (members, n, d), b.reshape(members, n, k)
     elif job.form == "gaps":
         hidden = rng.random((n // 2, members)) < 0.5
         hidden[: 2 * d] = False
         b[hidden.repeat(2, axis=0)], options = np.nan, {"missing": "drop"}
     elif job.form == "groups":
         order = rng.permutation(rows)
-        A, b, options = A[order], b[order], {"groups": order // n}
+        b, options = b[order], {"groups": order // n}
     elif job.form == "windows":
         options, picked = {"window": n}, 2 * picked + n - 1
+
+    def some_rows(at):
+        each = rows // shape[0]
+        places = np.arange(at.start * each, at.stop * each) if order is None else order[at]
+        return distinct.take(places // copies, axis=0)
 
     if job.form in ("single", "gaps"):
         expected, sample = x.T[picked], lambda found: np.reshape(found, (d, -1)).T[picked]
     else:
         expected, sample = np.tile(x[:, 0], (len(picked), 1)), lambda found: _first(found[picked])
     b = b[..., 0] if b.shape[-1] == 1 else b
-    return Data(laid_out(A, job.layout, folder), b, expected, units, sample, options)
+    return Data(laid_out(job, folder, shape, some_rows), b, expected, units, sample, options)
 
 
 def _first(x):

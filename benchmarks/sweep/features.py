@@ -1,20 +1,17 @@
 """Every way in to gpulsq, each with the libraries that a user would otherwise call."""
 
 import importlib
-import subprocess
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from operator import attrgetter, itemgetter
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from benchmarks import contenders as by
 from benchmarks.cases import ridge
-from benchmarks.model import Call, Contender
-from benchmarks.sweep import draws
+from benchmarks.model import Call, Contender, to_host
+from benchmarks.sweep import commands, draws
 
 FULL_RANK = ("gaussian", "offset", "polynomial", "graded")
 STREAMED_ROWS = 100_000
@@ -30,6 +27,8 @@ class Feature(NamedTuple):
     least_rows_per_column: float = 0
     build: Callable = draws.build
     promised: bool = True  # whether promise 1 covers it
+    fixed: tuple[tuple[str, str], ...] = ()  # fields of the draw that are not left to chance
+    gpu_peers: tuple[Contender, ...] = ()  # a feature with none is not run on a GPU
 
 
 def ours(run, x=attrgetter("x")):
@@ -54,46 +53,44 @@ def on_arrays(peer):
 LAPACK = (by.numpy_lstsq, by.scipy_gelsy, on_arrays(by.torch_gels))
 
 
-def against_lapack(run, x=attrgetter("x")):
-    return lambda job, folder: (ours(run, x), *LAPACK)
+def against_lapack(name, run, x=attrgetter("x"), **more):
+    contenders, gpu_peers = (ours(run, x), *LAPACK), (by.cupy_lstsq, by.torch_gels)
+    return Feature(name, lambda job, folder: contenders, gpu_peers=gpu_peers, **more)
 
 
 def forced(method):
-    return against_lapack(lambda lib, data: lib.solve(data.A, data.b, method=method))
+    return lambda lib, data: lib.solve(data.A, data.b, method=method)
 
 
 def _accumulate(lib, data):
-    stream, A = lib.Accumulator(), np.asarray(data.A)
+    stream, A = lib.Accumulator(), data.A.to_numpy() if hasattr(data.A, "to_numpy") else data.A
     for first in range(0, len(A), STREAMED_ROWS):
         stream.update(A[first : first + STREAMED_ROWS], data.b[first : first + STREAMED_ROWS])
     return stream.solve()
 
 
+def _inverse(name, module, role="peer"):
+    def prepare(data):
+        library, b = importlib.import_module(module), to_host(data.b).astype(float)
+        invert = library.pinv if role == "ours" else library.linalg.pinv
+        A = library.from_dlpack(data.A) if module == "torch" else data.A
+        return Call(lambda: invert(A), lambda found: to_host(found) @ b)
+
+    return Contender(name, prepare, role)
+
+
+TORCH_PINV, CUPY_PINV = _inverse("torch", "torch"), _inverse("cupy", "cupy")
+
+
 def _pinv(job, folder):
-    def contender(name, load, role="peer"):
-        def prepare(data):
-            invert = load()
-            return Call(lambda: invert(data.A), lambda found: np.asarray(found, float) @ data.b)
-
-        return Contender(name, prepare, role)
-
-    def torch_pinv():
-        import torch
-
-        return lambda A: torch.linalg.pinv(torch.from_numpy(np.asarray(A)))
-
-    return (
-        contender("gpulsq", lambda: importlib.import_module("gpulsq").pinv, "ours"),
-        contender("numpy", lambda: np.linalg.pinv),
-        contender("torch", torch_pinv),
-    )
+    return _inverse("gpulsq", "gpulsq", "ours"), _inverse("numpy", "numpy"), on_arrays(TORCH_PINV)
 
 
 @by.contender("torch gelsd")
 def _torch_gelsd(data):
     import torch
 
-    A, b = torch.from_numpy(np.array(data.A)), torch.from_numpy(data.b)
+    A, b = torch.from_numpy(data.A), torch.from_numpy(data.b)
     b = b[..., None] if b.ndim < A.ndim else b
     return Call(lambda: torch.linalg.lstsq(A, b, driver="gelsd").solution)
 
@@ -134,15 +131,15 @@ def estimators(name, **parameters):
 
 def _with_ridge(job, folder):
     data = draws.build(job, folder)
-    X, y = (np.asarray(part, float) for part in (data.A, data.b))
-    u, s, vh = np.linalg.svd(X - X.mean(axis=0), full_matrices=False)
-    x = (vh.T * (s / (s * s + 1))) @ (u.T @ (y - y.mean(axis=0)))
+    x = ridge.coefficients(np.asarray(data.A), data.b, alpha=1.0)
     return replace(data, expected=data.sample(x))
 
 
 def _with_penalties(job, folder):
     data = ridge.many_targets(max(job.k, 2), job.n, job.d, dtype=job.dtype)
-    return replace(data, A=draws.laid_out(data.A, job.layout, folder))
+    if job.layout == "C":
+        return data
+    return replace(data, A=draws.laid_out(job, folder, data.A.shape, data.A.__getitem__))
 
 
 def _ridge_cv(job, folder):
@@ -150,43 +147,22 @@ def _ridge_cv(job, folder):
 
 
 PATH = {"alphas": ridge.ALPHAS, "alpha_per_target": True}
-NUMPY_SCRIPT = "import sys, numpy as n; A, b, x = sys.argv[1:]; "
-NUMPY_SCRIPT += "n.save(x, n.linalg.lstsq(n.load(A), n.load(b))[0])"
-
-
-def _command(job, folder):
-    A, b, x = (str(Path(folder, f"command-{name}.npy")) for name in "Abx")
-
-    def contender(name, role, *arguments):
-        def prepare(data):
-            np.save(A, data.A)
-            np.save(b, data.b)
-            line = [sys.executable, *arguments]
-            return Call(
-                lambda: subprocess.run(line, check=True, capture_output=True), lambda _: np.load(x)
-            )
-
-        return Contender(name, prepare, role)
-
-    return (
-        contender("gpulsq", "ours", "-m", "gpulsq", "solve", A, b, "-o", x),
-        contender("numpy script", "peer", "-c", NUMPY_SCRIPT, A, b, x),
-    )
-
-
 TALL = {"least_rows_per_column": 2}
 PLAIN = {"kinds": ("gaussian",), "promised": False, "least_rows_per_column": 0.05}
+IN_FILE = {"build": commands.table, "targets": False, "promised": False, **TALL}
+TORCH_ON_GPU = {"gpu_peers": (by.torch_gels,)}
+# A draw's number names its feature by place, so nothing here may move: add to LATER_FEATURES.
 FEATURES = [
-    *[Feature("solve", forced("auto"))] * 3,
-    Feature("solve normal", forced("normal"), kinds=("gaussian",)),
-    Feature("solve qr", forced("qr"), kinds=FULL_RANK),
-    Feature("solve svd", forced("svd")),
-    Feature("lstsq", against_lapack(lambda lib, data: lib.lstsq(data.A, data.b), itemgetter(0))),
-    Feature("factor", against_lapack(lambda lib, data: lib.factor(data.A).solve(data.b))),
-    Feature("pinv", _pinv, targets=False, promised=False),
-    Feature("Accumulator", against_lapack(_accumulate), promised=False, **TALL),
-    Feature("stack", batched("solve", by.torch_gels, _torch_gelsd), "stack"),
-    Feature("gaps", batched("solve", by.torch_gels), "gaps", targets=False),
+    *[against_lapack("solve", forced("auto"))] * 3,
+    against_lapack("solve normal", forced("normal"), kinds=("gaussian",)),
+    against_lapack("solve qr", forced("qr"), kinds=FULL_RANK),
+    against_lapack("solve svd", forced("svd")),
+    against_lapack("lstsq", lambda lib, data: lib.lstsq(data.A, data.b), itemgetter(0)),
+    against_lapack("factor", lambda lib, data: lib.factor(data.A).solve(data.b)),
+    Feature("pinv", _pinv, targets=False, promised=False, gpu_peers=(CUPY_PINV, TORCH_PINV)),
+    against_lapack("Accumulator", _accumulate, promised=False, **TALL),
+    Feature("stack", batched("solve", by.torch_gels, _torch_gelsd), "stack", **TORCH_ON_GPU),
+    Feature("gaps", batched("solve", by.torch_gels), "gaps", targets=False, **TORCH_ON_GPU),
     Feature("groups", batched("solve_groups", by.polars_groups), "groups", targets=False),
     Feature("windows", batched("solve_rolling", by.polars_windows), "windows", targets=False),
     Feature("fit", _fit, targets=False, **TALL),
@@ -194,5 +170,29 @@ FEATURES = [
     Feature("Ridge", estimators("Ridge"), build=_with_ridge, **PLAIN),
     Feature("ridge_cv", _ridge_cv, build=_with_penalties, **PLAIN),
     Feature("RidgeCV", estimators("RidgeCV", **PATH), build=_with_penalties, **PLAIN),
-    Feature("command", _command),
+    Feature("command", commands.solve, build=commands.arrays),
 ]
+# Text has no single precision.
+LATER_FEATURES = [
+    Feature(
+        "command fit", commands.fit, fixed=(("layout", "csv"), ("dtype", "float64")), **IN_FILE
+    ),
+    Feature("command fit", commands.fit, fixed=(("layout", "parquet"),), **IN_FILE),
+]
+LATER_NUMBERS = 100_000
+
+
+def numbers(count):
+    """0 to `count`, and after each round of FEATURES a draw of each later one: 100000, 200000..."""
+    for number in range(count):
+        yield number
+        finished, left = divmod(number + 1, len(FEATURES))
+        if not left:
+            yield from (
+                LATER_NUMBERS * (at + 1) + finished - 1 for at in range(len(LATER_FEATURES))
+            )
+
+
+def feature_of(number):
+    later = number // LATER_NUMBERS
+    return LATER_FEATURES[later - 1] if later else FEATURES[number % len(FEATURES)]
