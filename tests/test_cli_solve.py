@@ -85,3 +85,11 @@ def test_info_says_why_there_is_no_gpu(monkeypatch, capsys):
     monkeypatch.setenv("GPULSQ_DEVICE", "abacus")
     assert main(["info"]) == 0
     assert "abacus" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", [[], ["solve"]])
+def test_help_fits_the_terminal(monkeypatch, capsys, command):
+    monkeypatch.setenv("COLUMNS", "60")
+    with pytest.raises(SystemExit):
+        main([*command, "--help"])
+    assert max(map(len, capsys.readouterr().out.splitlines())) <= 60

@@ -1,35 +1,55 @@
 """The `gpulsq` command. Results go to stdout, and everything else to stderr."""
 
+import gc
 import importlib
 import io
 import os
 import signal
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import ModuleType
 from typing import NoReturn
 
-from gpulsq.cli.arguments import parser
 from gpulsq.cli.messages import CommandError, Exit, as_options, note
-from gpulsq.errors import DeviceError, GpulsqError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command, and return its exit code."""
-    options = parser().parse_args(argv)
+    """Run the command, and return its exit code. Without `argv`, the process is about to end."""
+    if argv is not None:
+        return _run(argv, importlib.import_module)
+    try:
+        return _run(None, _import_for_good)
+    finally:
+        gc.freeze()  # the collections at exit would take longer than a small job
+
+
+def _import_for_good(name: str) -> ModuleType:
+    """Imports make many objects and no garbage, so the collector need never look at them."""
+    gc.disable()
+    try:
+        return importlib.import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _run(argv: Sequence[str] | None, load: Callable[[str], ModuleType]) -> int:
+    errors = load("gpulsq.errors")  # and with it NumPy
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot show
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with _stopping_cleanly(), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: note(f"warning: {message}")
-            importlib.import_module(f"gpulsq.cli.{options.command}").run(options)
+            options = load("gpulsq.cli.arguments").parser().parse_args(argv)
+            load(f"gpulsq.cli.{options.command}").run(options)
             print(end="", flush=True)
     except CommandError as error:
         return _fail(error.code, str(error))
-    except DeviceError as error:
+    except errors.DeviceError as error:
         return _fail(Exit.UNAVAILABLE, as_options(str(error)))
-    except GpulsqError as error:
+    except errors.GpulsqError as error:
         return _fail(Exit.DATA, as_options(str(error)))
     except MemoryError as error:
         return _fail(Exit.MEMORY, f"Out of memory. {error}")

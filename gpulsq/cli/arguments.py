@@ -1,6 +1,7 @@
 """The command's options."""
 
 import argparse
+import functools
 import math
 from pathlib import Path
 from typing import Any
@@ -19,10 +20,20 @@ EXIT_CODES = (
 )
 
 
+class _Parser(argparse.ArgumentParser):
+    """argparse imports shutil for the terminal's width, to check options that it may never show."""
+
+    def __init__(self, **keywords: Any) -> None:
+        unshown = functools.partial(argparse.HelpFormatter, width=80)
+        super().__init__(epilog=EXIT_CODES, formatter_class=unshown, **keywords)
+
+    def parse_known_args(self, *arguments: Any, **keywords: Any) -> Any:
+        self.formatter_class = argparse.HelpFormatter
+        return super().parse_known_args(*arguments, **keywords)
+
+
 def parser() -> argparse.ArgumentParser:
-    top = argparse.ArgumentParser(
-        prog="gpulsq", description="Fast, accurate least squares on files.", epilog=EXIT_CODES
-    )
+    top = _Parser(prog="gpulsq", description="Fast, accurate least squares on files.")
     top.add_argument("--version", action="version", version=f"gpulsq {__version__}")
     commands = top.add_subparsers(dest="command", required=True)
     for name, summary, add_options in (
@@ -30,7 +41,7 @@ def parser() -> argparse.ArgumentParser:
         ("solve", "solve A X = B for arrays in .npy files", _solve),
         ("info", "show the device and the libraries in use", _info),
     ):
-        add_options(commands.add_parser(name, help=summary, description=summary, epilog=EXIT_CODES))
+        add_options(commands.add_parser(name, help=summary, description=summary))
     return top
 
 

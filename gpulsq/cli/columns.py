@@ -1,6 +1,5 @@
 """Which column of a file plays which part in the fit."""
 
-import difflib
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -118,6 +117,8 @@ def _require(table: Table, names: Sequence[str]) -> None:
 
 
 def _unknown(table: Table, name: str) -> CommandError:
+    import difflib
+
     by_case = {known.casefold(): known for known in table.names}
     close = difflib.get_close_matches(name.casefold(), by_case, 1)
     advice = f" Did you mean {quoted(by_case[close[0]])}?" if close else ""

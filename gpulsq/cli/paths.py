@@ -2,7 +2,6 @@
 
 import glob
 import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -65,9 +64,15 @@ def replacing(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def _scratch_beside(path: Path) -> Iterator[Path]:
-    parent = os.path.dirname(os.path.realpath(path))
+    """`tempfile` takes longer to import than a small problem does to solve."""
+    folder = Path(os.path.realpath(path)).with_name(f".gpulsq-{os.urandom(8).hex()}")
     try:
-        with tempfile.TemporaryDirectory(prefix=".gpulsq-", dir=parent) as folder:
-            yield Path(folder)
+        folder.mkdir(0o700)
+        try:
+            yield folder
+        finally:
+            for left in folder.iterdir():
+                left.unlink()
+            folder.rmdir()
     except OSError as error:
         raise CommandError(Exit.FILE, f"Cannot write {path}: {error.strerror or error}.") from error

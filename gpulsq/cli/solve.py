@@ -44,7 +44,7 @@ def run(options: argparse.Namespace) -> None:
 
 def _load(path: Path) -> np.ndarray:
     try:
-        return np.lib.format.open_memmap(path, mode="r")
+        return np.asarray(np.lib.format.open_memmap(path, mode="r"))
     except (ValueError, EOFError, SyntaxError, OverflowError, tokenize.TokenError) as error:
         raise CommandError(
             Exit.DATA, f"{path} is not a whole .npy file of numbers, as numpy.save writes: {error}"
