@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from gpulsq.backend import cpu
-from gpulsq.cli import engine, main
+from gpulsq.cli import engine, header, main, tables
 from gpulsq.cli.messages import Exit
 
 ROWS = "1,0.5,2.25\n2,-1.5,3\n3,1234.5,8\n4,2,-1\n5,7.25,4.5\n"
@@ -293,3 +293,53 @@ def test_a_wide_file(run):
     np.testing.assert_allclose(
         list(found.values()), np.linalg.lstsq(table[:, :60], table[:, 60])[0]
     )
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    "row",
+    [
+        *(
+            f"1,{cell},2,n"
+            for cell in ("", "NA", "1_0", " 1.5 ", '"1.5"', "-99", "1e999", "0x10", "true", "1,5")
+        ),
+        "9007199254740993,4.9e-324,0.1000000000000000055511151231257827,n",
+        *(",,,", " ", "1,2,3", "1,2,3,n,", "1,2,3,Total", '1,2,3,"\n"'),
+    ],
+)
+def test_presuming_numbers_from_the_first_rows_changes_nothing(run, monkeypatch, row, ending):
+    monkeypatch.setattr(header, "SAMPLE_CHARACTERS", 1)
+    plain = (ROWS * 4).replace("\n", ",n\n")
+    content = f"a_1,b,y,n\n{plain}{row}\n{plain}".replace("\n", ending)
+    options = ("-x", "n", "--missing", "drop", "--na=-99", "--cov", "HC1")
+    presumed = run(content, *options), run.err
+    monkeypatch.setattr(tables, "are_numbers", lambda cells: False)
+    assert presumed == (run(content, *options), run.err)
+
+
+def test_plain_numbers_are_not_read_as_text(run, monkeypatch):
+    monkeypatch.delattr(tables.Notation, "from_text")
+    assert run(CLEAN.replace("a", "a_1"))["nobs"] == 5
+
+
+def _with_row_past_byte_8_000_000(cell):
+    """That is where the last of DuckDB's threads starts."""
+    rows = [f"{at % 7:031},{at % 5:031}\n".encode() for at in range(127_000)]
+    rows[125_000] = cell.ljust(31) + rows[0][31:]
+    return b"a,y\n" + b"".join(rows)
+
+
+def test_a_gap_where_a_thread_starts_loses_no_rows(run):
+    assert run(_with_row_past_byte_8_000_000(b"NA"), "--missing", "drop")["nobs"] == 126_999
+
+
+@pytest.mark.parametrize(("cell", "says"), [(b"1,2,3", "line 125002 has more"), (b"\xff", "utf-8")])
+def test_a_bad_row_where_a_thread_starts_is_an_error(run, cell, says):
+    code, message = run(_with_row_past_byte_8_000_000(cell))
+    assert code == Exit.DATA
+    assert says in message
+
+
+def test_bad_bytes_in_an_unused_column_are_an_error(run):
+    content = b"a,b,n,y\n" + b"1,2,n,3\n2,1,n,5\n" * 30_000 + b"1,1,\xff,1\n"
+    assert run(content, "-x", "n", "--keep-totals")[0] == Exit.DATA

@@ -92,18 +92,22 @@ class Dataset:
                     row = int(odd.argmax())
                     batches.close()  # which frees the connection to look the row up
                     raise _bad_row(table, first + row, flags[row], unnamed)
-                if fault := self._first_fault(numbers, labels, counts):
+                sums = _column_sums(numbers)
+                if fault := self._first_fault(numbers, sums, labels, counts):
                     row, name, value = fault
                     batches.close()
                     raise self._bad_value(table, first + row, name, value)
                 first += len(numbers)
                 self.rows += len(numbers)
                 advance(len(numbers))
-                if any("" in texts for texts in labels):  # they have been counted as gaps
+                unlabelled = any("" in texts for texts in labels)
+                if unlabelled:  # they have been counted as gaps
                     kept = np.logical_and.reduce(list(map(_present, labels)))
                     numbers, counts = numbers[kept], counts[kept]
                     labels = [list(compress(texts, kept)) for texts in labels]
-                totals.add(numbers if counts.all() else numbers[counts])
+                counted = numbers if counts.all() else numbers[counts]
+                whole = counted is numbers and not unlabelled
+                totals.add(counted, sums if whole else _column_sums(counted))
                 yield Rows(numbers, labels)
         if not self.keep_totals and (end := totals.find()):
             raise CommandError(
@@ -122,16 +126,14 @@ class Dataset:
         return f"CASE {' '.join(cases)} ELSE 0 END" if cases else "0"
 
     def _first_fault(
-        self, numbers: np.ndarray, labels: list[list[str]], counts: np.ndarray
+        self, numbers: np.ndarray, sums: np.ndarray, labels: list[list[str]], counts: np.ndarray
     ) -> tuple[int, str, float] | None:
         """The row, column and value of the first cell that cannot be used. Counts the gaps."""
-        roles, faults, suspects = self.roles, [], []
+        roles, names, faults = self.roles, self.roles.numbers, []
         if roles.weights and (negative := numbers[:, -1] < 0).any():
             row = int(negative.argmax())
             faults.append((row, roles.weights[0], float(numbers[row, -1])))
-        if not (finite := np.isfinite(numbers)).all():
-            names = roles.numbers
-            suspects = [(names[at], numbers[:, at]) for at in np.flatnonzero(~finite.all(axis=0))]
+        suspects = [(names[at], numbers[:, at]) for at in np.flatnonzero(~np.isfinite(sums))]
         for name, texts in zip(roles.labels, labels, strict=True):
             if "" in texts:
                 suspects.append((name, np.where(_present(texts), 0.0, np.nan)))
@@ -182,6 +184,10 @@ def _bad_row(table: Table, row: int, flag: float, unnamed: list[int]) -> Command
         f"{place}: the header has {len(table.names)} cells and this row has {len(written)}: "
         f"{listed(written)}.{long or ''}",
     )
+
+
+def _column_sums(numbers: np.ndarray) -> np.ndarray:
+    return np.einsum("ij->j", numbers)  # on short rows, several times as fast as `sum`
 
 
 def _present(text: list[str]) -> np.ndarray:

@@ -3,12 +3,13 @@
 import argparse
 import importlib.util
 import itertools
-from collections.abc import Iterator
-from contextlib import ExitStack
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
 from gpulsq.backend.cpu import expect_one_job
 from gpulsq.backend.devices import choose_backend
@@ -38,8 +39,7 @@ def run(options: argparse.Namespace) -> None:
         paths.check_output(options.plot, inputs, (".png", ".svg", ".pdf"))
     choose_backend({}, options.device, 0.0)
     dataset = _open(options, inputs)
-    sample = Sample(options.intercept, options.missing) if options.plot else None
-    fit = _fit(options, dataset, sample)
+    fit, sample = _hopeful_fit(options, dataset) or _fit(options, dataset)
     if not fit.nobs.any():
         raise _nothing_left(dataset)
     for name, count in dataset.gaps.items():
@@ -110,27 +110,55 @@ def _open(options: argparse.Namespace, inputs: list[Path]) -> Dataset:
     )
 
 
-def _fit(options: argparse.Namespace, dataset: Dataset, sample: Sample | None) -> Fit:
+def _hopeful_fit(options: argparse.Namespace, dataset: Dataset) -> tuple[Fit, Sample | None] | None:
+    """The fit if the numbers are all plain. Any fault is left for the reading as text to judge."""
+    names = set(dataset.roles.numbers) - set(dataset.roles.labels)
+    if sum(table.presume_numbers(names) for table in dataset.tables):
+        with suppress(CommandError):
+            return _fit(options, dataset)
+        for table in dataset.tables:
+            table.presume_numbers(())
+    return None
+
+
+@contextmanager
+def _progress(title: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    """Yields a function that counts rows. Only a long pass on a terminal waits for tqdm to load."""
+    due, done, bar = time.monotonic() + PROGRESS_DELAY, 0, None
+
+    def advance(rows: int) -> None:
+        nonlocal done, bar
+        done += rows
+        if bar is not None:
+            bar.update(rows)
+        elif time.monotonic() >= due and sys.stderr and sys.stderr.isatty():
+            from tqdm import tqdm
+
+            bar = tqdm(None, title, total, leave=False, unit=" rows", unit_scale=True, initial=done)
+
+    try:
+        yield advance
+    finally:
+        if bar is not None:
+            bar.close()
+
+
+def _fit(options: argparse.Namespace, dataset: Dataset) -> tuple[Fit, Sample | None]:
     passes, single = itertools.count(1), dataset.is_single()
+    sample = Sample(options.intercept, options.missing) if options.plot else None
+    counts = [table.row_count or 0 for table in dataset.tables]
+    dataset.rows = sum(counts) if all(counts) else 0
 
     def read() -> Iterator[Chunk]:
         number = next(passes)
-        with tqdm(
-            desc=f"pass {number}",
-            total=dataset.rows or sum(table.row_count or 0 for table in dataset.tables) or None,
-            unit=" rows",
-            unit_scale=True,
-            delay=PROGRESS_DELAY,
-            leave=False,
-            disable=None,  # unless stderr is a terminal
-        ) as bar:
-            for block in dataset.blocks(bar.update):
+        with _progress(f"pass {number}", dataset.rows or None) as advance:
+            for block in dataset.blocks(advance):
                 chunk = _chunk(block, dataset.roles, single)
                 if sample is not None and number == 1:
                     sample.add(chunk)
                 yield chunk
 
-    return fit_chunks(
+    fit = fit_chunks(
         read,
         names=dataset.roles.features or [],
         targets=dataset.roles.targets,
@@ -141,6 +169,7 @@ def _fit(options: argparse.Namespace, dataset: Dataset, sample: Sample | None) -
         missing=options.missing,
         device=options.device,
     )
+    return fit, sample
 
 
 def _nothing_left(dataset: Dataset) -> CommandError:

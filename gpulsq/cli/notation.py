@@ -18,6 +18,13 @@ def looks_numeric(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell.strip()))
 
 
+def are_numbers(cells: Sequence[str]) -> bool:
+    try:
+        return bool([*map(float, cells)])
+    except ValueError:
+        return False
+
+
 def _grouped(thousands: str, decimal: str) -> str:
     """A pattern for 1,234,567.8 and, as in India, 12,34,567.8."""
     mark = f"[{thousands}]"
@@ -38,7 +45,7 @@ def ambiguous_points(cells: Sequence[str]) -> str | None:
 def is_boolean(cells: Sequence[str]) -> bool:
     """Among numbers, a FALSE is a formula gone wrong, not a zero."""
     words = (cell.strip().lower() for cell in cells)
-    return any(word in ("true", "false") for word in words) and not any(map(looks_numeric, cells))
+    return not any(map(looks_numeric, cells)) and any(word in ("true", "false") for word in words)
 
 
 @dataclass(frozen=True)

@@ -23,14 +23,14 @@ class Totals:
         self.sums = np.zeros(1)
         self.ends: dict[str, np.ndarray] = {}
 
-    def add(self, numbers: np.ndarray) -> None:
+    def add(self, numbers: np.ndarray, sums: np.ndarray) -> None:
+        """`sums` are those of the columns of `numbers`."""
         if not len(numbers):
             return
         with np.errstate(all="ignore"):
-            sums = numbers.sum(axis=0)
             self.sums = self.sums + (np.nansum(numbers, axis=0) if np.isnan(sums).any() else sums)
-        self.ends.setdefault("first", numbers[0])
-        self.ends["last"] = numbers[-1]
+        self.ends.setdefault("first", numbers[0].copy())
+        self.ends["last"] = numbers[-1].copy()
         self.rows += len(numbers)
 
     def find(self) -> str | None:

@@ -1,22 +1,28 @@
 """One input file, text or Parquet, as SQL whose columns are c0, c1 and so on."""
 
+import csv
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Sequence
+from collections.abc import Collection, Generator, Sequence
+from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from gpulsq.cli import engine
+import numpy as np
+
+from gpulsq.cli import engine, memory
 from gpulsq.cli.header import Dialect, find_layout, tidy, wrong_encoding
 from gpulsq.cli.messages import CommandError, Exit, quoted
-from gpulsq.cli.notation import Notation, ambiguous_points, is_boolean
+from gpulsq.cli.notation import Notation, ambiguous_points, are_numbers, is_boolean
 
 _NUMERIC_TYPE = re.compile(
     r"BOOLEAN|FLOAT|DOUBLE|DECIMAL\(.*\d\)|U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?"
 )
 PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 GZIP_RATIO = 3  # about what it does to numbers as text
+SCAN_BYTES = 1 << 18
+SECTION_BYTES = 8_000_000  # how much text DuckDB gives to a thread
 
 
 class Table(ABC):
@@ -40,6 +46,10 @@ class Table(ABC):
     def is_single(self, position: int) -> bool:
         return False
 
+    def presume_numbers(self, names: Collection[str]) -> bool:
+        """Read these columns in a faster way, which fails on anything odd. False if none can be."""
+        return False
+
     def doubtful(self, names: Sequence[str]) -> str | None:
         """A cell of these columns whose point may be a thousands separator."""
         return None
@@ -53,9 +63,7 @@ class Table(ABC):
         while True:
             flagged = [*numbers, f"CASE WHEN {self.malformed} THEN 1 ELSE {flag} END::DOUBLE"]
             try:
-                for rows in engine.stream(
-                    self.connection, flagged, labels, self.source, self.values, done
-                ):
+                for rows in engine.stream(self.connection, flagged, labels, *self._bulk(), done):
                     done += len(rows.numbers)
                     yield rows
                 break
@@ -64,6 +72,8 @@ class Table(ABC):
                     raise self.explain(str(error)) from None
         if self._stamp() != self.stamp:
             raise CommandError(Exit.FILE, f"{self.path} changed while it was being read.")
+        if self.row_count not in (None, done):
+            raise self.explain(f"it gave {done:,} rows of {self.row_count:,}.")
 
     def cells(self, row: int) -> list[str | None]:
         """A row as it is written. Empty if there is no such row."""
@@ -81,6 +91,10 @@ class Table(ABC):
         first = message.partition("\n")[0]
         code = Exit.MEMORY if first.startswith("Out of Memory") else Exit.DATA
         return CommandError(code, f"Cannot read {self.path}: {first}")
+
+    def _bulk(self) -> tuple[str, dict[str, Any]]:
+        """The source and the values that `batches` reads."""
+        return self.source, self.values
 
     def _recovers_from(self, message: str) -> bool:
         return False
@@ -127,7 +141,7 @@ class ParquetTable(Table):
 
 
 class TextTable(Table):
-    """Every cell is read as text, so no type is ever guessed from the first rows.
+    """Cells are read as text, so that what they mean never depends on the first rows.
 
     Short rows are padded, because DuckDB would refuse a line of spaces. An empty cell is '' and
     only padding is NULL, so they still show. A spare column takes a separator that ends a line.
@@ -149,6 +163,7 @@ class TextTable(Table):
         columns = list(zip_longest(*layout.sample, fillvalue=""))[: len(self.names)]
         # Where decimals have commas, cells do not.
         self._points = [] if layout.separator == "," else list(map(ambiguous_points, columns))
+        self._sample, self._typed = columns, set[int]()
         self._booleans = {at for at, cells in enumerate(columns) if is_boolean(cells)}
         sampled = sum(len(row) + sum(map(len, row)) for row in layout.sample)
         size = path.stat().st_size * (GZIP_RATIO if zipped else 1)
@@ -164,8 +179,40 @@ class TextTable(Table):
         self._first_row = layout.sample[0] if layout.sample else []
 
     def number(self, position: int) -> str:
+        if position in self._typed:
+            return self.notation.from_number(f"c{position}")
         read = self.notation.from_boolean if position in self._booleans else self.notation.from_text
         return read(f"c{position}")
+
+    def presume_numbers(self, names: Collection[str]) -> bool:
+        """DuckDB converts numbers as it reads them in two thirds of the time, to the same bits."""
+        places = (at for at, name in enumerate(self.names[: len(self._sample)]) if name in names)
+        self._typed = {at for at in places if are_numbers(self._sample[at])}
+        self.row_count = self._plain_lines() if self._typed else None
+        if self.row_count is None:
+            self._typed = set()
+        return bool(self._typed)
+
+    def _plain_lines(self) -> int | None:
+        """The lines of data, or None if DuckDB cannot be left to convert their numbers.
+
+        It would read 2024_01 as 202401. And where one of its threads starts at an odd cell, it may
+        drop rows without a word, so they must be counted. That is cheap if the file stays cached.
+        """
+        plain = self.values["compression"] == "none" and self.dialect.encoding != "utf-16"
+        if not plain or self.notation.decimal != "." or 2 * self.stamp[0] > memory.usable_bytes():
+            return None
+        breaks, end = 0, b""
+        with self.path.open("rb") as file:
+            for _ in range(self.values["skip"]):
+                if b"\r" in file.readline(SCAN_BYTES).removesuffix(b"\r\n"):
+                    return None  # a bare CR may end a row, and then this has passed over data
+            while block := file.read(SCAN_BYTES):
+                if b"_" in block:
+                    return None
+                breaks += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
+                end = block
+        return breaks + 1 - end[len(end.rstrip(b"\r\n")) :].count(b"\n")
 
     def doubtful(self, names: Sequence[str]) -> str | None:
         used = set(names)
@@ -176,6 +223,7 @@ class TextTable(Table):
         self, numbers: Sequence[str], labels: Sequence[str], flag: str
     ) -> Generator[engine.Rows, None, None]:
         self._confirm_start()
+        self._confirm_last_section()
         return super().batches(numbers, labels, flag)
 
     def explain(self, message: str) -> CommandError:
@@ -214,19 +262,30 @@ class TextTable(Table):
         columns = [f"c{at}" for at in range(width + padded)]
         self.values |= {"columns": dict.fromkeys(columns, "VARCHAR"), "padded": padded}
         # Never parallel = false: that reader drops all that follows an open quote, without a word.
-        self.source = f"""read_csv(
+        self._reader = """read_csv(
             $path, columns = $columns, delim = $separator, encoding = $encoding, skip = $skip,
             compression = $compression, nullstr = $null, null_padding = $padded, parallel = true,
             auto_detect = false, header = false, hive_partitioning = false, strict_mode = true,
             quote = '"', escape = '"', comment = ''
-        ) WHERE CASE WHEN c0 >= '!' AND c0 < '~' THEN true  -- a short cut: trimming is slow
+        )"""
+        self.source = f"""{self._reader}
+            WHERE CASE WHEN c0 >= '!' AND c0 < '~' THEN true  -- a short cut: trimming is slow
             ELSE c0 IS NULL OR trim(replace(concat({", ".join(columns)}), chr(9), '')) <> '' END"""
         last_named = max((at for at, name in enumerate(self.names) if name), default=0)
         self.malformed = f"c{last_named} IS NULL OR trim(c{width}) <> ''" if padded else "false"
 
+    def _bulk(self) -> tuple[str, dict[str, Any]]:
+        if not self._typed:
+            return super()._bulk()
+        columns = self.values["columns"] | {f"c{at}": "DOUBLE" for at in self._typed}
+        # This is always true, but DuckDB checks the encoding only of columns that are used.
+        texts = "".join(f", {name}" for name, kind in columns.items() if kind == "VARCHAR")
+        source = f"{self._reader} WHERE concat('a'{texts}) <> ''"
+        return source, self.values | {"columns": columns}
+
     def _recovers_from(self, message: str) -> bool:
         """DuckDB cannot pad a file that has line breaks inside its cells."""
-        if self.values["padded"] and "does not support null_padding" in message:
+        if self.values["padded"] and not self._typed and "does not support null_padding" in message:
             self._read_as(padded=False)
             return True
         return False
@@ -243,6 +302,20 @@ class TextTable(Table):
                 f"Cannot tell where the data start in {self.path}. Remove the lines above its "
                 "header, and any stray quote.",
             )
+
+    def _confirm_last_section(self) -> None:
+        """If that starts with a bad row, DuckDB drops it all. A single thread raises the error."""
+        start = (self.stamp[0] - 1) // SECTION_BYTES * SECTION_BYTES
+        if self.row_count or not start or self.values["compression"] != "none":
+            return
+        with self.path.open("rb") as file, suppress(UnicodeError, csv.Error, IndexError):
+            file.seek(start)
+            line = file.read(SCAN_BYTES).splitlines()[1].decode(self.dialect.encoding)
+            cells = next(csv.reader([line], delimiter=self.separator, strict=True))
+            if len(cells) == len(self._first_row):
+                return
+        source = self.source.replace("parallel = true", "parallel = false")
+        self.row_count = self._rows(f"SELECT count(*) FROM {source}")[0][0]
 
 
 def open_table(
