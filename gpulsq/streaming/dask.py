@@ -1,6 +1,7 @@
 """`solve` and `fit` for Dask arrays and frames. The graphs run on whatever scheduler is current."""
 
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -12,6 +13,7 @@ import numpy as np
 from gpulsq.backend.cpu import CPU
 from gpulsq.errors import InputError, InputTypeError
 from gpulsq.problem import Options
+from gpulsq.regression import fit as regression
 from gpulsq.regression import frames
 from gpulsq.regression.inputs import read_inputs
 from gpulsq.regression.results import Fit
@@ -42,43 +44,28 @@ def solve(
     return finish.solution(_Table(inputs, _read_system, options, device).reduce(), options)
 
 
-def fit(
-    X: Any,
-    y: Any = None,
-    *,
-    intercept: bool = True,
-    cov: str = "classical",
-    cluster: Any = None,
-    weights: Any = None,
-    missing: str = "raise",
-    ridge: float = 0.0,
-    groups: Any = None,
-    window: int | str | None = None,
-    min_rows: int | None = None,
-    lags: int | None = None,
-    use_t: bool | None = None,
-    data: Any = None,
-    method: str = "auto",
-    precise: bool = False,
-    device: str | None = None,
-) -> Fit:
+def fit(*args: Any, **kwargs: Any) -> Fit:
     """`gpulsq.fit`, computed at once. The result keeps no rows, so no residuals or leverage."""
+    call = inspect.signature(regression.fit).bind(*args, **kwargs)
+    call.apply_defaults()
+    keywords = dict(call.arguments)
+    arguments = _given(**{n: keywords.pop(n) for n in ("X", "y", "data", "weights", "groups")})
+    intercept, cov, cluster, lags, use_t, device = (
+        keywords[name] for name in ("intercept", "cov", "cluster", "lags", "use_t", "device")
+    )
     covariance_kind(cov, cluster is not None)
-    options = Options(method=method, ridge=ridge, missing=missing, precise=precise)
-    if window is not None or min_rows is not None:
+    options = Options(**{n: keywords[n] for n in ("method", "ridge", "missing", "precise")})
+    if keywords["window"] is not None or keywords["min_rows"] is not None:
         raise InputError("Windows are not fitted on Dask input. Call .compute() on it first.")
-    if isinstance(X, str):
+    if isinstance(arguments.get("X"), str):
         raise InputTypeError(
             "A formula is not fitted on a Dask frame, whose partitions may hold different "
             "categories. Build the columns first, as with dask.dataframe.get_dummies."
         )
-    arguments = _given(X=X, y=y, data=data, weights=weights, groups=groups)
     if dask_stacks.is_stack(arguments):
-        if groups is not None:
+        if "groups" in arguments:
             raise InputError("A fit by groups takes X of shape (n, d), not a stack.")
-        keywords = {"intercept": intercept, "cov": cov, "cluster": cluster, "missing": missing}
-        keywords |= {"ridge": ridge, "lags": lags, "method": method, "precise": precise}
-        return dask_stacks.fit(arguments, keywords | {"device": device}, use_t)
+        return dask_stacks.fit(arguments, keywords)
     ways = 0
     if isinstance(cluster, list | tuple) and any(_has_rows(way) for way in cluster[:2]):
         ways = len(cluster)
@@ -87,6 +74,7 @@ def fit(
         arguments["cluster"] = cluster
     inputs = {name: value for name, value in arguments.items() if not _names_columns(name, value)}
     named = {name: value for name, value in arguments.items() if name not in inputs}
+    data: Any = arguments.get("data")
     if _is_frame(data) and "X" in named:
         # Dask then reads only these from a file.
         used = {column for given in named.values() for column in np.atleast_1d(given).tolist()}

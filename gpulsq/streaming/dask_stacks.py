@@ -114,7 +114,7 @@ def _field(name: str, solution: Solution) -> Array:
     return getattr(solution, name)
 
 
-def fit(inputs: Mapping[str, Any], keywords: dict[str, Any], use_t: bool | None) -> Fit:
+def fit(inputs: Mapping[str, Any], keywords: dict[str, Any]) -> Fit:
     (cluster,) = dask.compute(keywords["cluster"])
     blocks = _Blocks(inputs, Options(missing=keywords["missing"]))
     fitted = blocks.map(functools.partial(_fit, keywords | {"cluster": cluster}))
@@ -138,7 +138,7 @@ def fit(inputs: Mapping[str, Any], keywords: dict[str, Any], use_t: bool | None)
     members = tuple(range(len(problem.axes)))
     layout = Layout(problem.axes, members, (), problem.vectors, problem.own_rows, problem.dtype)
     with CPU.session():
-        return Fit(replace(parts[0][1], **arrays), layout, names, robust, use_t)
+        return Fit(replace(parts[0][1], **arrays), layout, names, robust, keywords["use_t"])
 
 
 def _fit(keywords: dict[str, Any], X: Any, y: Any, weights: Any = None) -> tuple[Any, ...]:

@@ -133,8 +133,9 @@ class SecondPass:
                     found, history[at] = self._windows(at, history[at], scores, present)
                     meat[at] += found
                 return
+            kernels = system.gram_kernels()
             sums = backend.fold(
-                lambda rows: tile_sums(self.kind, system.tile(rows), coef, whitener),
+                lambda rows: tile_sums(self.kind, system.tile(rows), coef, whitener, (), kernels),
                 runs,
                 SandwichSums.__add__,
             )
@@ -180,7 +181,7 @@ class SecondPass:
         def work(rows: slice) -> SandwichSums:
             a, b, weights = tile = system.tile(rows)
             own = tuple(some[rows] for some in labels)
-            if self.keys is None:
+            if self.keys is None:  # the kernels take codes, and these labels are the user's own
                 return tile_sums(self.kind, tile, self.coef, self.whitener, own)
             coef = self.coef[numbers[rows] * self.owners + xp.arange(self.owners)[:, None]]
             residual = b - (a[:, :, :, None] * coef).sum(axis=2)
