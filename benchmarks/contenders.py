@@ -16,7 +16,7 @@ def _on_gpu(data):
     return not isinstance(data.A, np.ndarray)
 
 
-def _namespace(data):
+def namespace(data):
     if _on_gpu(data):
         import cupy
 
@@ -60,7 +60,7 @@ def scipy_gelsy(data):
 def cupy_lstsq(data):
     if not _on_gpu(data):
         raise ImportError("CuPy runs only on a GPU")
-    lstsq = _namespace(data).linalg.lstsq
+    lstsq = namespace(data).linalg.lstsq
     return Call(lambda: lstsq(data.A, data.b), itemgetter(0))
 
 
@@ -117,7 +117,7 @@ def jax_lstsq(data):
 
 @contender("normal equations by hand", "aside")
 def normal_equations(data):
-    xp, A, b = _namespace(data), data.A, data.b
+    xp, A, b = namespace(data), data.A, data.b
     n, d = A.shape[-2:]
 
     def per_target():

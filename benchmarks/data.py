@@ -12,6 +12,10 @@ def _normal(xp, shape, dtype="float64", seed=0):
     return xp.random.default_rng(seed).standard_normal(shape, dtype=dtype)
 
 
+def evenly(count, most=SAMPLE):
+    return np.unique(np.linspace(0, count - 1, most).astype(int))
+
+
 def _spread(count):
     """Positions to check, from first to last, including some that a singular variant spoils."""
     even = np.linspace(0, count - 1, SAMPLE).astype(int)

@@ -5,18 +5,12 @@ from operator import attrgetter
 
 import numpy as np
 
-from benchmarks.contenders import contender
+from benchmarks.cases.core import TOY, TOY_TARGETS, flops, flops_of_many
+from benchmarks.contenders import contender, namespace
+from benchmarks.data import SAMPLE
 from benchmarks.model import Call, Case, Contender, Data, Target, to_host
 
-CLUSTERS, SAMPLE = 1000, 60
-
-
-def _namespace(data):
-    if isinstance(data.A, np.ndarray):
-        return np
-    import cupy
-
-    return cupy
+CLUSTERS = 1000
 
 
 def _with_ones(X, xp):
@@ -79,7 +73,7 @@ def ours(statistic, library=None, name="gpulsq", role="ours"):
         from gpulsq.regression.fit import fit
 
         inputs = (data.A, data.b) if library is None else (_frame(library, data), "y")
-        options = data.options | ({"device": "cpu"} if _namespace(data) is np else {})
+        options = data.options | ({"device": "cpu"} if namespace(data) is np else {})
         return Call(lambda: attrgetter(statistic)(fit(*inputs, **options)))
 
     return Contender(name, prepare, role)
@@ -96,20 +90,12 @@ def statsmodels(data):
 
 @contender("by hand")
 def errors_by_hand(data):
-    return Call(lambda: _textbook_errors(data.A, data.b, _namespace(data), **data.options))
+    return Call(lambda: _textbook_errors(data.A, data.b, namespace(data), **data.options))
 
 
 @contender("pinv(X) @ Y")
 def t_by_hand(data):
-    return Call(lambda: _textbook_t(data.A, data.b, _namespace(data)))
-
-
-def flops(n, d, k=1):
-    return n * d * (d + 2 * k)
-
-
-def flops_of_many(k, n, d):
-    return flops(n, d, k)
+    return Call(lambda: _textbook_t(data.A, data.b, namespace(data)))
 
 
 def errors(name, cov, speedup, *contenders):
@@ -118,7 +104,7 @@ def errors(name, cov, speedup, *contenders):
     return Case(f"fit 1,000,000 x 20, {name}", build, MILLION, TOY, contenders, flops, targets)
 
 
-MILLION, TOY, TOY_TARGETS = (1_000_000, 20), (2000, 12), (200, 40, 6)
+MILLION = (1_000_000, 20)
 T_VALUES = (ours("tvalues"), t_by_hand)
 
 CASES = [

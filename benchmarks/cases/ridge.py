@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from benchmarks import data
+from benchmarks.cases.core import TOY, flops
 from benchmarks.model import Call, Case, Contender, Data, Target, row_blocks, to_host
 
 ALPHAS = np.logspace(-2, 5, 20)
@@ -56,7 +57,7 @@ def many_targets(k, n, d, *, dtype="float64", xp=np):
     signal = rng.standard_normal((d, k), dtype=dtype) * strengths
     for at in row_blocks(n, d + k):
         y[at] += X[at] @ signal
-    picked = np.unique(np.linspace(0, k - 1, data.SAMPLE).astype(int))
+    picked = data.evenly(k)
 
     # The textbook leave-one-out.
     s, vh, blocks = _svd(to_host(X), to_host(y if len(picked) == k else y[:, picked]))
@@ -103,7 +104,7 @@ def _himalaya(job):
 
 def _at_its_own_penalties(job):
     """Folds choose other penalties than leave-one-out, so check the fit at those it chose."""
-    picked = np.unique(np.linspace(0, job.b.shape[1] - 1, data.SAMPLE).astype(int))
+    picked = data.evenly(job.b.shape[1])
 
     def recovered(fit):
         X, y = _centred(job.A), _centred(job.b[:, picked])
@@ -130,9 +131,9 @@ CASES = [
             f"{name}.fit, 1,000,000 x 20",
             partial(one_target, alpha=alpha),
             (1_000_000, 20),
-            (2000, 12),
+            TOY,
             (estimator("gpulsq", name), estimator("scikit-learn", name)),
-            lambda n, d: n * d * (d + 2),
+            flops,
             (Target(speedup),),
         )
         for name, alpha, speedup in [("LinearRegression", 0.0, 6), ("Ridge", 1.0, 2)]

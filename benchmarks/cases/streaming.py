@@ -6,14 +6,11 @@ from operator import attrgetter
 
 from benchmarks import contenders as by
 from benchmarks import data
+from benchmarks.cases.core import flops
 from benchmarks.model import Call, Case, Contender, Target
 
 IN_MEMORY = replace(by.ours("solve"), name="gpulsq, in memory", role="aside")
 CHUNKS, DASK_BLOCKS = 20, 40
-
-
-def flops(n, d):
-    return n * d * (d + 2)
 
 
 def accumulator(chunks):

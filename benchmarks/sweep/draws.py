@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks.data import evenly
 from benchmarks.model import Data, row_blocks
 
 KINDS = ("gaussian", "offset", "polynomial", "dummies", "graded", "deficient")
@@ -173,7 +174,7 @@ def build(job, folder):
     copies, shape, order, options = rows // len(distinct), (rows, d), None, {}
     units = np.sqrt(copies * np.einsum("ij,ij->j", distinct, distinct))
     count = {"single": k, "windows": (rows - n) // 2 + 1}.get(job.form, members)
-    picked = np.unique(np.linspace(0, count - 1, SAMPLE).astype(int))
+    picked = evenly(count, SAMPLE)
     if job.form == "stack":
         shape, b = (members, n, d), b.reshape(members, n, k)
     elif job.form == "gaps":

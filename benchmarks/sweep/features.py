@@ -90,7 +90,7 @@ def _pinv(job, folder):
 def _torch_gelsd(data):
     import torch
 
-    A, b = torch.from_numpy(data.A), torch.from_numpy(data.b)
+    A, b = torch.from_numpy(np.array(data.A)), torch.from_numpy(data.b)
     b = b[..., None] if b.ndim < A.ndim else b
     return Call(lambda: torch.linalg.lstsq(A, b, driver="gelsd").solution)
 
