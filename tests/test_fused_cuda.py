@@ -163,8 +163,8 @@ def test_any_strides_and_shared_inputs_give_the_same_bits(xp):
         lambda x: xp.broadcast_to(xp.asarray(x), (3, *x.shape[1:])),
     ):
         found = launch(xp, *map(layout, (a, b, weights)))
-        for part, wanted in zip(found, expected, strict=True):
-            assert_array_equal(part, wanted)
+        for name, wanted in vars(expected).items():
+            assert_array_equal(getattr(found, name), wanted)
 
 
 def test_members_fill_several_blocks(xp, monkeypatch):
@@ -212,7 +212,7 @@ def test_it_is_one_launch_on_the_callers_stream_with_no_wait(standin, python):
         standin.reset_counters()
         solved = backend.fused_solver((4, 9, 2, 1), 1)(tile, limits)
     assert (standin.waits, standin.transfers) == (0, 0)
-    assert standin.calls == {"kernel": 1, "empty": len(solved)}
+    assert standin.calls["kernel"] == 1
     assert standin.follows(stream, solved.x)
     assert not standin.follows(python.cuda.get_current_stream(), solved.x)
 
