@@ -1,5 +1,6 @@
 """From the solver's members and targets to the axes that the user sees."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,17 +46,11 @@ class Layout:
 
     def full(self, values: Array, one_target: bool = False) -> Array:
         """(m, ..., k or 1) -> (*batch, ..., k), a view that may repeat itself."""
-        xp, inner = backend_of(values).xp, values.shape[1:-1]
-        members = [self.axes[axis] for axis in self.member_axes]
-        targets = [1 if values.shape[-1] == 1 else self.axes[axis] for axis in self.target_axes]
-        values = values.reshape((*members, *inner, *targets))
-        after = len(members) + len(inner)
-        place = {axis: at for at, axis in enumerate(self.member_axes)}
-        place |= {axis: after + at for at, axis in enumerate(self.target_axes)}
-        *batch, k = (place[axis] for axis in range(len(self.axes)))
-        values = values.transpose(*batch, *range(len(members), after), k)
-        shape = (*self.axes[:-1], *inner, values.shape[-1] if one_target else self.axes[-1])
-        return values if values.shape == shape else xp.broadcast_to(values, shape)
+        split, order, shape = _plan(self, values.shape, one_target)
+        values = values.reshape(split).transpose(order)
+        return (
+            values if values.shape == shape else backend_of(values).xp.broadcast_to(values, shape)
+        )
 
     def shaped(self, values: Array, dtype: Any = None, per_problem: bool = False) -> Array:
         """As `full`, but as a result. With `per_problem`, `values` come without their last axis."""
@@ -64,3 +59,17 @@ class Layout:
         shaped = shaped[..., 0] if drop_k else shaped
         shaped = shaped.astype(dtype or self.dtype, copy=shaped.size != values.size)
         return shaped[()] if isinstance(shaped, np.ndarray) and shaped.ndim == 0 else shaped
+
+
+@functools.lru_cache(maxsize=256)
+def _plan(layout: Layout, shape: tuple[int, ...], one_target: bool) -> tuple[tuple[int, ...], ...]:
+    """For `Layout.full`: the shape with its axes split, their new order, and the final shape."""
+    axes, inner = layout.axes, shape[1:-1]
+    members = [axes[axis] for axis in layout.member_axes]
+    targets = [1 if shape[-1] == 1 else axes[axis] for axis in layout.target_axes]
+    split, after = (*members, *inner, *targets), len(members) + len(inner)
+    place = {axis: at for at, axis in enumerate(layout.member_axes)}
+    place |= {axis: after + at for at, axis in enumerate(layout.target_axes)}
+    *batch, k = (place[axis] for axis in range(len(axes)))
+    final = (*axes[:-1], *inner, split[k] if one_target else axes[-1])
+    return split, (*batch, *range(len(members), after), k), final

@@ -1,10 +1,12 @@
 """The one input gate: options, types, shapes, weights and missing values."""
 
 import math
+from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import numpy as np
 
+from gpulsq.backend.cpu import CPU
 from gpulsq.backend.devices import as_array, backend_of, choose_backend, deliver
 from gpulsq.backend.protocol import Array, Backend, Limits, Tile
 from gpulsq.errors import GpulsqError, InputError, InputTypeError, NonFiniteError, ShapeError
@@ -29,7 +31,9 @@ def numeric_array(value: Any, name: str) -> Array:
     try:
         if isinstance(value, list | tuple) and any(np.ma.isMaskedArray(item) for item in value):
             value = np.ma.stack(value)  # asarray would unmask them
-        array = as_array(value)
+        # NumPy's own way of asking pandas takes thirty times as long.
+        is_frame = kind.__name__ == "DataFrame" and kind.__module__.startswith("pandas")
+        array = value.to_numpy() if is_frame else as_array(value)
         if array.dtype.kind == "O" and _is_numeric_frame(value):
             array = value.to_numpy(dtype=float, na_value=np.nan)
     except GpulsqError:
@@ -113,7 +117,8 @@ class Problem:
         self.work *= self.dtype.kind == "f"
         chosen = choose_backend(self.inputs, device, flops)
         self.backend: Backend = placed_as.backend if placed_as else chosen
-        with self.backend.session(self.order):
+        nothing_to_do = self.backend is CPU and weights is None and type(a) is np.ndarray
+        with nullcontext() if nothing_to_do else self.backend.session(self.order):
             self._placed = {name: self.backend.place(view) for name, view in aligned.items()}
             self.may_lack_rows = self._least_weight() == 0 or options.missing == "drop"
         designs = [view for name, view in self._placed.items() if name != "b"]
@@ -256,7 +261,8 @@ class Problem:
         return self.delivered(self.layout.shaped(values, dtype, per_problem=True))
 
     def delivered(self, values: Array) -> Array:
-        values = deliver(values, self.backend, self.inputs["A"])
+        if self.backend is not CPU or type(self.inputs["A"]) is not np.ndarray:
+            values = deliver(values, self.backend, self.inputs["A"])
         return values[()] if isinstance(values, np.ndarray) and values.ndim == 0 else values
 
     def refuse(self, name: str, member: int, row: int, column: int, value: Any) -> NoReturn:

@@ -54,8 +54,8 @@ EIGENVALUE_ORDER = 24
 # In doubled precision, a pivot below this share of its column's squared norm is rounding alone.
 # Its root is a third of the smallest rank cutoff.
 LOST_PIVOT = 2.0**-93
-# A kernel sums this many rows at a time, and adds up those sums.
-BLOCK_ROWS = 32
+# A kernel sums this many rows at a time and adds up those sums; more, if the sums outgrow a cache.
+BLOCK_ROWS, WIDE_BLOCK_ROWS, WIDE_COLUMNS = 32, 96, 160
 
 # Squared norms between these can be multiplied, divided and split without leaving the range.
 SMALLEST_SQUARE = 2.0**-400
@@ -83,10 +83,19 @@ def tolerance(single: bool) -> float:
     return TOLERANCE["single"] * SINGLE_MARGIN if single else TOLERANCE["double"]
 
 
-def rounding_of_sums(rows: int, doubled: bool) -> float:
-    """The errors of a kernel's running sum over `rows`, in units of GRAM_ROUNDING."""
-    blocks = rows / BLOCK_ROWS
-    return (4 + blocks / 32) * UNIT_ROUNDOFF if doubled else max(1.0, blocks / 256)
+def block_rows(columns: int) -> int:
+    return BLOCK_ROWS if columns < WIDE_COLUMNS else WIDE_BLOCK_ROWS
+
+
+def rounding_of_sums(rows: int, columns: int, doubled: bool) -> float:
+    """The errors of a kernel's running sum over `rows`, in units of GRAM_ROUNDING.
+
+    An anchored sum errs by up to about the square of its length, in units of roundoff squared.
+    """
+    block = block_rows(columns)
+    if doubled:
+        return (block / 8 + rows / block / 32 + columns / 64) * UNIT_ROUNDOFF
+    return max(1.0, rows / block / 256)
 
 
 def dependence_noise(spread: Any, misfit: Any, whole: Any) -> Any:

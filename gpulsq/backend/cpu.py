@@ -1,7 +1,7 @@
 """The NumPy back end."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -67,6 +67,9 @@ class CpuBackend:
         if len(items) == 1:
             return work(items[0])
         return threads.fold(work, items, combine)
+
+    def kernel_threads(self) -> AbstractContextManager[None]:
+        return threads.own_pool()
 
     def gram(self, a: Array) -> Array:
         return _adjoint(a) @ a

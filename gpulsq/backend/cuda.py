@@ -8,7 +8,7 @@ import functools
 import importlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -148,6 +148,9 @@ class CudaBackend:
         combine: Callable[[Part, Part], Part],
     ) -> Part:
         return functools.reduce(combine, map(work, items))
+
+    def kernel_threads(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def kernels(self, work: float) -> None:
         return None

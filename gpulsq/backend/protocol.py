@@ -106,6 +106,9 @@ class Kernels(Protocol):
     def gradient(self, tile: Tile, x: Doubled, limits: Limits) -> tuple[Doubled, Array]:
         """A'W(b - A x) in doubled precision, and the rss."""
 
+    def add(self, one: Doubled, other: Doubled) -> Doubled:
+        """Real arrays of one shape, with no temporaries."""
+
     def solve_sums(
         self, sums: Array | Doubled, rows: int, limits: Limits, before: Solved | None = None
     ) -> Solved:
@@ -165,6 +168,9 @@ class Backend(Protocol):
         combine: Callable[[Part, Part], Part],
     ) -> Part:
         """`work` on every item, combined in a fixed order, with few parts alive at a time."""
+
+    def kernel_threads(self) -> AbstractContextManager[None]:
+        """For work that calls no BLAS: inside, `each` and `fold` are parallel in any session."""
 
     def gram(self, a: Array) -> Array:
         """A'A, both triangles: (m, n, d) -> (m, d, d). Here and below, ' also conjugates."""

@@ -70,7 +70,7 @@ class _Turns:
             self.libraries = ThreadpoolController().select(user_api="blas").lib_controllers
         counts, cores = [library.num_threads for library in self.libraries], usable_cores()
         # The user's limit on the BLAS (OMP_NUM_THREADS, threadpoolctl) is our limit too.
-        self.workers = min([cores, *counts]) if self.own_threads else 1
+        self.workers = min([cores, *counts])
         most = 1 if self.own_threads else cores  # the BLAS knows nothing of a CPU quota
         self.saved = [pair for pair in zip(self.libraries, counts, strict=True) if pair[1] > most]
         for library, _ in self.saved:
@@ -103,12 +103,24 @@ def turn(own_threads: bool) -> Iterator[None]:
         yield
         return
     turns = _turns
-    token = _workers.set(turns.enter(own_threads))
+    workers = turns.enter(own_threads)
+    token = _workers.set(workers if own_threads else 1)
     try:
         yield
     finally:
         _workers.reset(token)
         turns.leave()
+
+
+@contextmanager
+def own_pool() -> Iterator[None]:
+    """Within a turn, lets `each` run in parallel although the BLAS could."""
+    within_worker = _cancelled.get() is not None
+    token = _workers.set(_workers.get() and (1 if within_worker else _turns.workers))
+    try:
+        yield
+    finally:
+        _workers.reset(token)
 
 
 def each(work: Callable[[Item], Part], items: Sequence[Item]) -> list[Part]:

@@ -1,7 +1,10 @@
 """A factored design, for solving again and for the pieces of the mathematics."""
 
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from gpulsq.backend.devices import backend_of
 from gpulsq.backend.protocol import Array
@@ -11,13 +14,14 @@ from gpulsq.operand import Index
 from gpulsq.options import Options
 from gpulsq.problem import Problem, numeric_array, working_type
 from gpulsq.result import Solution
-from gpulsq.solvers import auto
+from gpulsq.solvers import auto, small
 from gpulsq.solvers.answer import Answer
 from gpulsq.solvers.factorization import Part
-from gpulsq.solvers.system import System
+from gpulsq.solvers.system import KERNEL_COLUMNS, System
 
 # An A up to this size is copied, so that the caller may reuse theirs. A larger one is watched.
 COPIED_BYTES = 32 << 20
+AFRESH_COLUMNS = 16
 
 
 class Factor:
@@ -40,30 +44,60 @@ class Factor:
                 f"weights has shape {self._weights.shape}, but must have fewer axes than A. For "
                 "weights that differ between targets, use gpulsq.solve."
             )
-        self._device = device
-        self._problem = problem = Problem(self._a, None, self._weights, options, device)
-        with problem.backend.session(problem.order):
-            self._system = System.whole(problem, problem.source)
-            self._pieces = _factor_pieces(self._system)
-            answer = Answer(problem, self._system.shape[0], 0)
-            for _, parts in self._pieces:
-                for part in parts:
-                    answer.record_factor(part)
-            self._ranks = answer.rank
-            self._fingerprint = self._system.column_squares() if self._watched else None
-            summary = stacks.solution(problem, answer)
+        self._options, self._device = options, device
+        no_targets = np.empty((*a.shape[:1], 0), a.dtype)
+        summary = small.solve(self._a, no_targets, self._weights, options, device)
+        self._fingerprint = None
+        if summary is None:
+            with self._problem.backend.session(self._problem.order):
+                self._fingerprint = self._system.column_squares() if self._watched else None
+                afresh = self._solves_afresh(0)
+                answer = stacks.find_answer(self._problem) if afresh else self._factors
+                summary = stacks.solution(self._problem, answer)
         self.rank, self.cond, self.method = summary.rank, summary.cond, summary.method
+
+    @cached_property
+    def _problem(self) -> Problem:
+        return Problem(self._a, None, self._weights, self._options, self._device)
+
+    @cached_property
+    def _system(self) -> System:
+        return System.whole(self._problem, self._problem.source)
+
+    @cached_property
+    def _pieces(self) -> list[tuple[Index, list[Part]]]:
+        system = self._system
+        runs = auto.pieces(system) if system.shape[0] else []
+        return system.backend.each(lambda run: (run, auto.factorize(system.select(run))), runs)
+
+    @cached_property
+    def _factors(self) -> Answer:
+        answer = Answer(self._problem, self._system.shape[0], 0)
+        for _, parts in self._pieces:
+            for part in parts:
+                answer.record_factor(part)
+        return answer
+
+    def _solves_afresh(self, targets: int) -> bool:
+        """Whether a kernel forms A'A in about the time that the pass for A'b takes anyway."""
+        problem, (members, rows, columns, _) = self._problem, self._system.shape
+        cheap = columns <= max(AFRESH_COLUMNS * (1 if members == 1 else 3), 2 * targets)
+        suits = cheap and columns <= min(rows, KERNEL_COLUMNS)
+        return suits and problem.backend.kernels(problem.work) is not None
 
     def solve(self, b: Any) -> Solution:
         """What `gpulsq.solve(A, b)` gives with these options, for b (..., n) or (..., n, k)."""
-        own, weights = self._problem, self._weights
-        b = numeric_array(b, "b")
-        problem = Problem(self._a, b, weights, own.options, self._device, placed_as=own)
+        b, weights, options = numeric_array(b, "b"), self._weights, self._options
+        if found := small.solve(self._a, b, weights, options, self._device):
+            return found
+        problem = Problem(self._a, b, weights, options, self._device, placed_as=self._problem)
         with problem.backend.session(problem.order):
             self._check_unchanged()
-            if stacks.targets_with_gaps(problem) is not None:
-                return stacks.solve(problem)  # those targets have other rows than were factored
             whole = System.whole(problem, problem.source)
+            afresh = problem.work and self._solves_afresh(whole.shape[3])
+            # Targets with gaps have other rows than were factored.
+            if afresh or stacks.targets_with_gaps(problem) is not None:
+                return stacks.solve(problem)
             answer = Answer(problem, whole.shape[0], whole.shape[3])
             fields = {"problem": problem, "source": whole.source, "targets": whole.targets}
 
@@ -94,12 +128,14 @@ class Factor:
         problem, xp = self._problem, self._problem.backend.xp
         members, _, columns, _ = self._system.shape
         with problem.backend.session(columns):
-            nullity = columns - int(self._ranks.min()) if members else 0
+            self._check_unchanged()
+            ranks = self._factors.rank
+            nullity = columns - int(ranks.min()) if members else 0
             found = xp.zeros((members, columns, nullity), working_type(problem.dtype))
             for part in (part for _, parts in self._pieces for part in parts):
                 basis = _row_space(part)
                 if basis is not None:
-                    rank = self._ranks[part.system.members][:, None, None]
+                    rank = ranks[part.system.members][:, None, None]
                     null = _complement(problem, basis)[:, :, :nullity]
                     found[part.system.members] = null * (xp.arange(nullity) < columns - rank)
             return problem.stacked(found, problem.dtype)
@@ -131,13 +167,10 @@ class Factor:
 
 
 def _copy(array: Array) -> Array:
+    if type(array) is np.ndarray:
+        return array.copy(order="K")
     with backend_of(array).session():  # CuPy would copy it to the current card
         return array.copy()
-
-
-def _factor_pieces(system: System) -> list[tuple[Index, list[Part]]]:
-    runs = auto.pieces(system) if system.shape[0] else []
-    return system.backend.each(lambda run: (run, auto.factorize(system.select(run))), runs)
 
 
 def _row_space(part: Part) -> Array | None:

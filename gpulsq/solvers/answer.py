@@ -105,7 +105,7 @@ class Answer:
         self.rank[members], self.method[members] = 0, int(Method.NONE)
 
     def record_moments(self, system: System, moments: Moments) -> None:
-        if len(self.b_moments) and system.a_scale is None:
+        if len(self.b_moments) and system.a_scale is None and moments.cross.shape[1]:
             self.b_moments[0][system.members, system.targets] = moments.cross[:, 0].real
             self.b_moments[1][system.members, system.targets] = moments.squares
 

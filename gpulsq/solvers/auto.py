@@ -10,7 +10,7 @@ from gpulsq.solvers import fused, ladder, survey, svd, wide
 from gpulsq.solvers.answer import Answer
 from gpulsq.solvers.factorization import Part
 from gpulsq.solvers.refine import Goal, refine
-from gpulsq.solvers.system import System, largest_tile
+from gpulsq.solvers.system import Moments, System, largest_tile
 from gpulsq.thresholds import FEW_TARGETS
 
 LEAST_TARGETS = 640  # in a piece, so that its matmuls run at full rate
@@ -87,13 +87,20 @@ def _solve_targets(system: System, part: Part, answer: Answer) -> tuple[Array, A
     if not system.shape[1]:
         members, _, columns, targets = system.shape
         return xp.zeros((members, columns, targets)), xp.zeros((members, targets))
-    moments = system.find_moments()
+
+    def moments_of(system: System) -> Moments:
+        if part.transposed is None:
+            return system.find_moments()
+        squares = system.backend.squares(system.weighted(slice(0, system.shape[1]))[1])
+        return Moments(squares[:, None][:, :0], squares)  # A'b would be as costly as x
+
+    moments = moments_of(system)
     finite: Any = None
     if not survey.in_range(moments.squares).all():
         scales, finite = survey.target_scales(system, moments.squares)
         if scales is not None:
             system = replace(system, b_scale=scales, moments=None)
-            moments = system.find_moments()
+            moments = moments_of(system)
     else:
         answer.record_moments(system, moments)
     system = replace(system, moments=moments)

@@ -59,6 +59,7 @@ class Transposed(NamedTuple):
     system: System
     spread: Array  # (m,): the largest of A's column norms over the smallest
     present: Array  # (m,): how many of A's rows exist
+    operator: Array | None = None  # (m, d, n): A+, where that is accurate and repays forming
 
 
 class Part(NamedTuple):
@@ -161,13 +162,10 @@ def _compiled_gram(design: System, kernels: Kernels, whitener: Array, extra_bits
         tile = Tile(product, product[:, :, :0], None)
         return (kernels.sums(tile, design.problem.limits(tile))[:, :rank],)
 
-    def doubled(rows: slice) -> tuple[Doubled]:
-        return (kernels.doubled_sums(*design.kernel_tile(rows))[:, :columns],)
-
     if not extra_bits:
         return symmetric(design.total(of_product, design.kernel_runs())[0], xp)
     units = power_of_two(design.norms, xp)[:, :, None]
-    (upper,) = design.total(doubled, design.kernel_runs())
+    upper = design.kernel_sums(kernels, True, design.kernel_runs())[:, :columns]
     gram = upper.apply(lambda part: symmetric(part, xp) / units / units.swapaxes(1, 2))
     scaled = Sliced(backend, whitener * units, 2 * extra_bits, complex_=False)
     half = scaled.inner(gram).apply(lambda part: part.swapaxes(1, 2))

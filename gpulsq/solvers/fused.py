@@ -12,15 +12,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpulsq import thresholds
-from gpulsq.backend.kernels.cpu import CALL_CYCLES, cycles
+from gpulsq.backend.kernels.cpu import CALL_CYCLES, cycles, is_tall
 from gpulsq.backend.protocol import Array, Kernels, Limits, Solved, Tile
 from gpulsq.doubled import Doubled
 from gpulsq.operand import cut, length
+from gpulsq.problem import Problem
 from gpulsq.result import Method
 from gpulsq.solvers import svd
 from gpulsq.solvers.answer import Answer
 from gpulsq.solvers.factorization import Factorization, Part
-from gpulsq.solvers.system import KERNEL_COLUMNS, Moments, System, largest_tile
+from gpulsq.solvers.system import (
+    DOUBLED_KERNEL_COLUMNS,
+    KERNEL_COLUMNS,
+    Moments,
+    System,
+    largest_tile,
+)
 from gpulsq.thresholds import FEW_TARGETS
 
 # With this many members or runs of targets, each thread takes whole ones of up to this many rows.
@@ -28,6 +35,7 @@ MANY_TASKS, WHOLE_ROWS = 8, 8192
 LEAST_TARGETS, TARGETS_PER_COLUMN = 240, 4  # in a run, which forms the Gram matrix for itself
 # From this many columns, refining a few targets costs less than sums in doubled precision.
 REFINED_COLUMNS = 96
+ROWS_PER_SHARED = 16  # with fewer rows for each column, much of the work comes after the sums
 SAMPLE_ROWS, SAMPLE_ROWS_PER_COLUMN, ROWS_PER_SAMPLED = 512, 6, 12
 
 
@@ -38,11 +46,13 @@ def solve(system: System, answer: Answer) -> tuple[list[Part], list[System]]:
         system.backend,
         system.shape,
     )
-    tall = rows >= columns or problem.options.ridge > 0
-    if not (tall and members and rows and 0 < columns <= KERNEL_COLUMNS):
+    tall = is_tall(rows, columns, problem.options.ridge)
+    if not (tall and members and rows and 0 < columns <= _most_columns(system, True)):
         return [], [system]
     least = max(LEAST_TARGETS, TARGETS_PER_COLUMN * columns)
-    runs = cut(targets, least)
+    count = -(-targets // least)
+    count = count if count >= MANY_TASKS else 1 << max(count - 1, 0).bit_length()  # shares evenly
+    runs = cut(targets, -(-targets // count))
     short = cycles(rows, columns, min(targets, least)) <= CALL_CYCLES
     whole = short or (rows <= WHOLE_ROWS and members * len(runs) >= MANY_TASKS)
     kernels = backend.kernels(problem.work)
@@ -51,16 +61,22 @@ def solve(system: System, answer: Answer) -> tuple[list[Part], list[System]]:
         kernel = None  # a card's does the normal equations, and no more
     right = backend.xp.zeros((members, max(targets, 1)), bool)
     parts: list[Part] = []
-    if kernel and (whole or not kernels):
-        _solve_whole(system, kernel, answer, right)
-    elif kernels:
-        parts = _solve_long(system, kernels, runs, answer, right)
-    else:
+    if not (kernel or kernels):
         return [], [system]
+    with backend.kernel_threads():
+        if kernel and (whole or not kernels):
+            _solve_whole(system, kernel, answer, right)
+        elif kernels:
+            parts = _solve_long(system, kernels, runs, answer, right)
     if members == 1:
         left = backend.nonzero(~right[0])
         return parts, [system.with_targets(left[:targets])] if len(left) else []
     return parts, [system.select(backend.nonzero(~right.all(axis=1)))]
+
+
+def _most_columns(system: System, plain: bool) -> int:
+    plain = plain and system.problem.options.method in ("auto", "normal")
+    return KERNEL_COLUMNS if plain else DOUBLED_KERNEL_COLUMNS
 
 
 def _limits(system: System, limits: Limits) -> Limits:
@@ -106,20 +122,28 @@ def _solve_long(
         return part._replace(system=part.system.with_targets(left)) if len(left) else None
 
     tasks = list(product(cut(system.shape[0], 1), runs))
-    found = system.backend.each(solve_task, tasks) if len(tasks) >= MANY_TASKS else None
-    return [part for part in found or map(solve_task, tasks) if part]
+    # Threads share either the tasks or the rows of each, which gives the same bits.
+    few_rows = system.shape[1] <= ROWS_PER_SHARED * system.shape[2]
+    by_task = len(tasks) >= MANY_TASKS or few_rows
+    found = system.backend.each(solve_task, tasks) if by_task else map(solve_task, tasks)
+    return [part for part in found if part]
+
+
+def confirmed(solved: Solved, problem: Problem) -> Solved:
+    """For method="svd", with the rank confirmed and kappa found by the SVD of each triangle."""
+    if problem.options.method != "svd":
+        return solved
+    upper = np.where(np.isnan(solved.cond)[:, None, None], 0.0, solved.upper)
+    cond = svd.confirmed_cond(problem.backend, upper, solved.rank, problem.cutoff)
+    known = ~np.isnan(cond)
+    right, all_right = solved.right & known[:, None], solved.all_right & known
+    return solved._replace(cond=cond, right=right, all_right=all_right)
 
 
 def _record(
     system: System, solved: Solved, answer: Answer, right: Array, task: tuple[slice, slice]
 ) -> None:
-    if system.problem.options.method == "svd":
-        upper = np.where(np.isnan(solved.cond)[:, None, None], 0.0, solved.upper)
-        cond = svd.confirmed_cond(system.backend, upper, solved.rank, system.problem.cutoff)
-        known = ~np.isnan(cond)
-        solved = solved._replace(
-            cond=cond, right=solved.right & known[:, None], all_right=solved.all_right & known
-        )
+    solved = confirmed(solved, system.problem)
     answer.record_solved(system.members, system.targets, solved)
     if length(task[1]):
         right[task] = solved.right
@@ -133,21 +157,20 @@ class _Attempt(NamedTuple):
     again: Callable[[], Solved]  # the same, with the whitener
 
 
-def _attempt(system: System, kernels: Kernels, refinable: bool, whiten: bool = False) -> _Attempt:
+def _attempt(system: System, kernels: Kernels, refinable: bool, **changes: Any) -> _Attempt:
     """For one member: the first precision that is right, or is good enough to refine from."""
     _, rows, columns, targets = system.shape
     refinable &= columns >= REFINED_COLUMNS or not targets
     sample = slice(0, min(rows, max(SAMPLE_ROWS, SAMPLE_ROWS_PER_COLUMN * columns)))
     limits = _limits(system, system.kernel_tile(slice(0, 0))[1])
-    limits = limits._replace(whiten=limits.whiten or whiten)
+    limits = limits._replace(**changes)
 
     def suffices(solved: Solved) -> bool:
         usable = solved.gain[0] <= thresholds.NORMAL_GAIN_LIMIT
         return bool(solved.all_right[0] or (refinable and usable))
 
     def solved_from(some: System, runs: list[slice], doubled: bool, before: Any) -> _Attempt:
-        sum_tile = kernels.doubled_sums if doubled else kernels.sums
-        sums: Any = some.total(lambda run: (sum_tile(*some.kernel_tile(run)),), runs)[0]
+        sums = some.kernel_sums(kernels, doubled, runs)
         own = limits
         if system.penalty is not None:
             at, own = (slice(None), *[np.arange(columns)] * 2), own._replace(ridge=0.0)
@@ -169,7 +192,7 @@ def _attempt(system: System, kernels: Kernels, refinable: bool, whiten: bool = F
         if suffices(found.solved):
             return found
         before = found.solved
-    return solved_from(system, system.kernel_runs(rows_per_column=4), True, before)
+    return solved_from(system, system.kernel_runs(rows_per_column=2), True, before)
 
 
 def _part(system: System, attempt: _Attempt) -> Part | None:
@@ -201,13 +224,18 @@ def _part(system: System, attempt: _Attempt) -> Part | None:
     return Part(replace(system, norms=norms, moments=moments), factorization)
 
 
-def factorize(system: System) -> Part | None:
-    """The factorization of one member, where kernels can find it."""
+def factorize(system: System, plain: bool = True, tolerance: float | None = None) -> Part | None:
+    """The factorization of one member, where kernels can find it.
+
+    It is one to refine from or, given a `tolerance`, as good as can be had towards that.
+    """
     members, rows, columns, _ = system.shape
     kernels = system.backend.kernels(system.problem.work)
-    suits = members == system.source.shape[0] == 1 and columns <= KERNEL_COLUMNS and rows > 0
-    if not (kernels and suits) or system.problem.options.method == "svd":
+    suits = members == system.source.shape[0] == 1 and columns <= _most_columns(system, plain)
+    if not (kernels and suits and rows) or system.problem.options.method == "svd":
         return None
+    changes: dict[str, Any] = {"whiten": True} | ({} if plain else {"plain": False})
+    changes |= {} if tolerance is None else {"tolerance": tolerance}
     design = system.without_targets()
-    part = _part(design, _attempt(design, kernels, refinable=True, whiten=True))
+    part = _part(design, _attempt(design, kernels, tolerance is None, **changes))
     return part and part._replace(system=replace(part.system, targets=system.targets, moments=None))

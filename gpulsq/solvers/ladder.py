@@ -7,10 +7,10 @@ from typing import NoReturn
 from gpulsq.backend.protocol import Array
 from gpulsq.errors import MethodError
 from gpulsq.operand import within
-from gpulsq.solvers import normal, qr, survey, svd
+from gpulsq.solvers import fused, normal, qr, survey, svd
 from gpulsq.solvers.factorization import Factorization, Part
 from gpulsq.solvers.normal import Gram
-from gpulsq.solvers.system import System
+from gpulsq.solvers.system import KERNEL_COLUMNS, System
 
 
 def factorize(system: System) -> list[Part]:
@@ -56,7 +56,7 @@ def climb(system: System, raw_gram: Array | None, raises: bool) -> Iterator[Part
         del raw_gram
         exact = options.rcond is None and system.penalty is None
         rungs = {
-            "auto": [_normal, *[svd.factor_from_gram] * exact, _cholesky_qr],
+            "auto": [_normal, _doubled, *[svd.factor_from_gram] * exact, _cholesky_qr],
             "normal": [_normal],
             "qr": [_cholesky_qr],
             "svd": [_cholesky_svd],
@@ -92,6 +92,12 @@ def climb(system: System, raw_gram: Array | None, raises: bool) -> Iterator[Part
 
 def _normal(system: System, gram: Gram) -> Iterator[tuple[Array, Factorization]]:
     return _accepted(system, *normal.factor(system, gram))
+
+
+def _doubled(system: System, gram: Gram) -> Iterator[tuple[Array, Factorization]]:
+    """With fewer columns, kernels come before this ladder."""
+    if system.shape[2] > KERNEL_COLUMNS and (part := fused.factorize(system, plain=False)):
+        yield system.backend.xp.arange(1), part.factorization
 
 
 def _cholesky_qr(system: System, gram: Gram) -> Iterator[tuple[Array, Factorization]]:

@@ -16,7 +16,7 @@ from gpulsq.backend import cpu
 from gpulsq.backend.devices import wants_default_device
 from gpulsq.backend.kernels import cpu as kernels
 from gpulsq.backend.kernels.outputs import ALL_RIGHT, FACTS
-from gpulsq.backend.protocol import Array, Limits, Solved
+from gpulsq.backend.protocol import Array, Limits, Solved, Tile
 from gpulsq.options import Accuracy, Options, accuracy_of
 from gpulsq.result import Method, Solution
 
@@ -38,8 +38,8 @@ class Job(NamedTuple):
 def _job_for(a: Array, b: Array, targets: int, options: Options, *wanted: bool) -> Job | None:
     """None unless the problem is small. `wanted` are the last arguments of `_job`."""
     rows, columns = a.shape
-    order = min(rows, columns)
-    if not order or kernels.cycles(rows + columns - order, order, targets) > kernels.CALL_CYCLES:
+    sizes = (rows, columns) if kernels.is_tall(rows, columns, options.ridge) else (columns, rows)
+    if not a.size or kernels.cycles(*sizes, targets) > kernels.CALL_CYCLES:
         return None
     # Sizes are clipped past all that the limits depend on, so that few jobs need remembering.
     elements = a.size > thresholds.EACH_ENTRY_ELEMENTS and thresholds.EACH_ENTRY_ELEMENTS + 1
@@ -74,9 +74,9 @@ def _job(
     return Job(limits, kernels.packed(limits), accuracy)
 
 
-def is_plain(a: Any, device: str | None) -> bool:
-    """Whether A is one NumPy matrix for the CPU, and there are kernels for so small a job."""
-    plain = type(a) is np.ndarray and a.ndim == 2
+def is_plain(a: Any, device: str | None, axes: int = 2) -> bool:
+    """Whether A is a NumPy array for the CPU, and there are kernels for so small a job."""
+    plain = type(a) is np.ndarray and a.ndim == axes
     return plain and cpu.has_kernels(1) and wants_default_device(device)
 
 
@@ -107,7 +107,7 @@ def find(
     a, b, _ = inputs
     columns, targets = a.shape[1] + intercept, 1 if b.ndim == 1 else b.shape[1]
     job = _job_for(a, b, targets, options, weights is not None, False, intercept, whiten)
-    if job is None or len(a) < columns:
+    if job is None or not kernels.is_tall(len(a), columns, options.ridge):
         return None
     outputs = kernels.outputs_for(1, columns, targets, job.limits)
     kernels.run("solve_alone", job.packed, *inputs, *outputs)
@@ -127,8 +127,31 @@ def _checked(a: Any, b: Any, weights: Any, device: str | None) -> tuple[Array, A
 
 
 def solve(a: Any, b: Any, weights: Any, options: Options, device: str | None) -> Solution | None:
-    found = solve_with_triangle(a, b, weights, options, device, False)
-    return found and found[0]
+    if found := solve_with_triangle(a, b, weights, options, device, False):
+        return found[0]
+    return _solve_stack(a, b, options, device) if weights is None else None
+
+
+def _solve_stack(a: Any, b: Any, options: Options, device: str | None) -> Solution | None:
+    """(m, n, d) with (m, n) or (m, n, k)."""
+    if not (is_plain(a, device, 3) and type(b) is np.ndarray and 1 < b.ndim < 4):
+        return None
+    (members, rows, columns), types = a.shape, (a.dtype, b.dtype)
+    tile = Tile(a, b[:, :, None] if b.ndim == 2 else b, None)
+    work = members * kernels.cycles(rows, columns, tile.b.shape[2])
+    usual = options.method != "svd" and options.missing != "drop" and {*types} <= {_DOUBLE, _SINGLE}
+    fits = a.shape[:2] == b.shape[:2] and members > 1 and 0 < columns <= rows and a.strides[0]
+    if not (usual and fits and work <= kernels.CALL_CYCLES):
+        return None
+    accuracy = accuracy_of(*types, columns, options)
+    x, rss, ok, all_right, cond, rank, method = kernels.solve(tile, accuracy.limits)[:7]
+    if not all_right.all():
+        return None
+    cond = np.where(rank < columns, np.inf, cond)
+    with np.errstate(all="ignore"):
+        x, rss, cond = (part.astype(accuracy.dtype, copy=False) for part in (x, rss, cond))
+    x, rss, ok = (part[..., 0] if b.ndim == 2 else part for part in (x, rss, ok))
+    return Solution(x, rss, ok, rank.astype(np.int64), cond, method.astype(np.int8))
 
 
 def solve_with_triangle(
@@ -143,9 +166,9 @@ def solve_with_triangle(
     job = _job_for(a, b, targets, options, weights is not None, triangle)
     if job is None or (options.missing == "drop" and not vector):  # then each target has a rank
         return None
-    order = min(rows, columns)
+    order = columns if kernels.is_tall(rows, columns, options.ridge) else rows
     upper = np.empty((order, order)) if job.limits.triangle else kernels.NOTHING
-    if rows < columns:
+    if order < columns:
         if weights is not None or options.ridge or not (found := _solve_wide(a, b, job)):
             return None
         x, upper, (cond, rank, method) = found

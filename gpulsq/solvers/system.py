@@ -3,6 +3,7 @@
 Every pass reduces tiles of rows to something of size d x d or d x k, so memory stays bounded.
 """
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -20,7 +21,9 @@ from gpulsq.source import Source, row_weights, without_absent_rows
 LEAST_TILE_ROWS = 512
 NARROW_COLUMNS = 6  # up to here the BLAS multiplies by a vector far below the speed of memory
 KERNEL_TILE_ROWS, KERNEL_TILES = 1 << 15, 16
-KERNEL_COLUMNS = 512  # past this the BLAS forms and factors the Gram matrix faster than a kernel
+# Past the first, the BLAS's threads form and factor a Gram matrix faster than a kernel. Past the
+# second, they are faster at all that doubled precision spares.
+KERNEL_COLUMNS, DOUBLED_KERNEL_COLUMNS = 512, 2048
 KERNEL_GRADIENT_WIDTH = 64
 
 
@@ -120,7 +123,7 @@ class System:
         _, rows, columns, targets = self.shape
         most = min(KERNEL_TILE_ROWS, largest_tile(self.backend) // max(1, columns + targets))
         worthwhile = CALL_CYCLES * rows // 2 // cycles(rows, columns, targets)
-        step = max(min(most, max(rows // KERNEL_TILES, worthwhile)), rows_per_column * columns, 1)
+        step = max(min(most, max(rows // KERNEL_TILES, worthwhile)), rows_per_column * columns, 8)
         step = length(cut(rows, step)[-1]) + 7 & -8  # whole vectors of rows
         return [slice(first, min(first + step, rows)) for first in range(0, rows, max(step, 1))]
 
@@ -168,6 +171,17 @@ class System:
         """The sum over tiles of each of the things that `work` returns."""
         return self.backend.fold(work, runs or self.row_runs(), _add)
 
+    def kernel_sums(self, kernels: Kernels, doubled: bool, runs: list[slice], ones: int = 0) -> Any:
+        """As `Kernels` lays them out, with `ones` more columns of ones."""
+
+        def work(rows: slice) -> Any:
+            tile, limits = self.kernel_tile(rows)
+            limits = limits._replace(ones=limits.ones + ones)
+            return (kernels.doubled_sums if doubled else kernels.sums)(tile, limits)
+
+        with self.backend.kernel_threads():
+            return self.backend.fold(work, runs, kernels.add if doubled else operator.add)
+
     def gram_kernels(self) -> Kernels | None:
         """The kernels, where they beat the BLAS: on one problem of moderate width."""
         members, rows, columns, targets = self.shape
@@ -183,12 +197,8 @@ class System:
             a, b = self.weighted(rows)
             return backend.gram(a), backend.inner(a, b), backend.squares(b)
 
-        def compiled(rows: slice) -> tuple[Array]:
-            assert kernels is not None
-            return (kernels.sums(*self.kernel_tile(rows)),)
-
         if kernels := self.gram_kernels():
-            (sums,) = self.total(compiled, self.kernel_runs())
+            sums = self.kernel_sums(kernels, False, self.kernel_runs())
             gram = symmetric(sums[:, :columns, :columns], xp)
             cross, squares = sums[:, :columns, columns:], sums[:, columns, columns:]
         elif self.source.shares_design and self.a_scale is None and self.shape[0] > columns:
@@ -288,7 +298,8 @@ class System:
         if not extra_bits:
             gradient, rss = self.total(plain)
         elif not sliced and (kernels := self._gradient_kernels()):
-            gradient, rss = self.total(compiled, self.kernel_runs())
+            with self.backend.kernel_threads():
+                gradient, rss = self.total(compiled, self.kernel_runs(0))
         else:
             # Slicing makes many temporaries, so these tiles stay small.
             gradient, rss = self.total(self._extended_gradient(x, extra_bits), self.row_runs(32))

@@ -12,6 +12,7 @@ from gpulsq import thresholds
 from gpulsq.backend.protocol import Array, Tile
 from gpulsq.doubled import Doubled
 from gpulsq.operand import Index, length, positions
+from gpulsq.problem import Problem
 from gpulsq.solvers import fused, ladder, survey
 from gpulsq.solvers.extended import extended_product
 from gpulsq.solvers.factorization import Part, Transposed
@@ -48,7 +49,10 @@ def factorize(system: System) -> tuple[list[Part], Array]:
     parts, left = [], xp.ones(count, bool)
     if not transposed.shape[0]:
         return [], backend.nonzero(left)
-    if part := fused.factorize(transposed):
+    # Refining many targets, or any of a small problem, costs more than a better factor.
+    refined = rows >= fused.REFINED_COLUMNS and system.shape[3] <= thresholds.FEW_TARGETS
+    tolerance = None if refined or not backend.kernel_types else problem.tolerance / 2 / spread[0]
+    if part := fused.factorize(transposed, tolerance=tolerance):
         found: Iterable[Part] = [part]
     else:
         found = ladder.climb(*ladder.first_pass(transposed, use_gram=True), raises=False)
@@ -72,17 +76,60 @@ def factorize(system: System) -> tuple[list[Part], Array]:
             left[members] = False
             present = (weights[members] != 0).sum(axis=1)
             flipped_part = Transposed(flipped_system.select(chosen), spread[members], present)
-            parts.append(Part(system.select(members), factorization.select(chosen), flipped_part))
+            part = Part(system.select(members), factorization.select(chosen), flipped_part)
+            if system.shape[3] > system.shape[2] and _needs_no_refining(part):
+                operator = _product(flipped_part.system, part.factorization.matrix())
+                operator = operator @ part.factorization.matrix().conj().swapaxes(1, 2)
+                part = part._replace(transposed=flipped_part._replace(operator=operator))
+            parts.append(part)
     return parts, backend.nonzero(left)
+
+
+def _tolerance(part: Part, problem: Problem) -> Array:
+    """(m, 1): the error allowed in y, for unit rows."""
+    assert part.transposed is not None
+    spread = part.transposed.spread
+    if problem.options.ridge:
+        # y is then huge wherever A' is nearly singular, and x does not grow with it.
+        spread = spread * 10 * part.factorization.gain**0.5
+    return problem.tolerance / spread[:, None]
+
+
+def _needs_no_refining(part: Part, problem: Problem | None = None) -> bool:
+    factorization, gain = part.factorization, part.factorization.gain[:, None]
+    error = gain**0.5 * thresholds.RESIDUAL_ROUNDING
+    if factorization.squared:
+        error = gain * thresholds.GRAM_ROUNDING
+    tolerance = _tolerance(part, problem or part.system.problem)
+    return factorization.basis is None and bool((2 * error <= tolerance).all())
+
+
+def _product(flipped: System, y: Array) -> Array:
+    return flipped.tile(slice(0, flipped.shape[1])).a @ y
 
 
 def solve(system: System, part: Part) -> tuple[Array, Array]:
     """x and rss for `system`, which is the part's own with some of its targets."""
-    backend, xp = system.backend, system.backend.xp
-    assert part.transposed is not None
-    flipped, spread, _ = part.transposed
-    count, rows, columns, targets = system.shape
+    backend, xp, factorization = system.backend, system.backend.xp, part.factorization
+    assert part.transposed is not None and system.moments is not None
+    count, rows, _, targets = system.shape
     b = xp.broadcast_to(system.tile(slice(0, rows)).b, (count, rows, targets))
+    if part.transposed.operator is not None:
+        x = part.transposed.operator @ b
+    elif _needs_no_refining(part, system.problem):
+        y = factorization.expand(factorization.coordinates(backend, b))
+        x = _product(part.transposed.system, y)
+    else:
+        x = _refined(system, part, b)
+    if factorization.rank == rows and not system.problem.options.ridge:
+        return x, system.moments.squares * 0.0  # an exact fit; NaN targets stay NaN
+    return x, system.residual_squares(x)
+
+
+def _refined(system: System, part: Part, b: Array) -> Array:
+    backend, xp, (count, _, columns, targets) = system.backend, system.backend.xp, system.shape
+    assert part.transposed is not None
+    flipped = part.transposed.system
     flipped = replace(
         flipped,
         problem=system.problem,  # a Factor's parts were made for a problem with no b
@@ -91,10 +138,7 @@ def solve(system: System, part: Part) -> tuple[Array, Array]:
         offset=b,
         moments=Moments(b, xp.zeros((count, targets))),
     )
-    if system.problem.options.ridge:
-        # y is then huge wherever A' is nearly singular, and x does not grow with it.
-        spread = spread * 10 * xp.sqrt(part.factorization.gain)
-    tolerance = system.problem.tolerance / spread[:, None]
+    tolerance = _tolerance(part, system.problem)
     y, low, _, _ = refine(flipped, part.factorization, Goal(tolerance / 2))
 
     # x = A'y cancels by up to kappa.
@@ -111,9 +155,7 @@ def solve(system: System, part: Part) -> tuple[Array, Array]:
         )
 
     backend.each(fill, flipped.row_runs())
-    if part.factorization.rank == rows and not system.problem.options.ridge:
-        return x, backend.squares(b) * 0.0  # an exact fit; NaN targets stay NaN
-    return x, system.residual_squares(x)
+    return x
 
 
 class _WithZeroTargets(Source):

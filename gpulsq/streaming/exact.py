@@ -7,25 +7,29 @@ This is right whatever the conditioning, the rank and the units, at a few times 
 from itertools import product
 from typing import Any
 
+import numpy as np
+
 from gpulsq.backend.protocol import Array, Kernels, Tile
 from gpulsq.doubled import Doubled, exact_product
-from gpulsq.operand import cut
+from gpulsq.operand import cut, length
 from gpulsq.problem import working_type
 from gpulsq.solvers import survey
 from gpulsq.solvers.extended import power_of_two
-from gpulsq.solvers.system import System
+from gpulsq.solvers.fused import LEAST_TARGETS
+from gpulsq.solvers.system import DOUBLED_KERNEL_COLUMNS, System
+from gpulsq.source import row_weights
 from gpulsq.streaming import products
 from gpulsq.streaming.sums import TARGETS_PER_COLUMN, Sums, from_kernel, tally
 
-# The longest sums whose rounding stays clear of the rank cutoff, sliced and in the kernel.
-SLAB_ROWS, KERNEL_SLAB_ROWS = 512, 2048
-KERNEL_SLABS = 8  # one for each lane
-KERNEL_WIDTH = 128  # d + k; past it sliced matmuls are the faster
+SLAB_ROWS = 512  # the longest sliced sums whose rounding stays clear of the rank cutoff
 
 
 def reduce(system: System) -> Sums:
     backend = system.backend
     members, rows, columns, targets = system.shape
+    kernels = _kernels(system)
+    if kernels and members == 1 and rows and targets <= max(LEAST_TARGETS, columns):
+        return _in_range(system)
     found = Sums.zeros(backend, members, columns + 1, targets, working_type(system.problem.dtype))
 
     def fill(task: tuple[slice, slice]) -> None:
@@ -33,23 +37,25 @@ def reduce(system: System) -> Sums:
 
     if rows and members:
         # Slices are several times the size of a slab, so many targets go a few at a time.
-        most = max(
-            TARGETS_PER_COLUMN * (columns + 1), backend.tile_elements // min(rows, SLAB_ROWS)
-        )
-        size = (min(rows, KERNEL_SLAB_ROWS) + columns) * (columns + 1 + min(targets, most))
-        at_once = max(2 * backend.tile_elements // size, KERNEL_SLABS if _kernels(system) else 1)
+        most = LEAST_TARGETS if kernels else backend.tile_elements // min(rows, SLAB_ROWS)
+        most = max(TARGETS_PER_COLUMN * (columns + 1), most)
+        size = (min(rows, 4 * SLAB_ROWS) + columns) * (columns + 1 + min(targets, most))
+        at_once = 2 * backend.tile_elements // size
         backend.each(fill, list(product(cut(members, at_once), cut(targets, most))))
     return found
 
 
 def _kernels(system: System) -> Kernels | None:
-    suits = system.shape[2] + system.shape[3] <= KERNEL_WIDTH
+    suits = system.shape[2] < DOUBLED_KERNEL_COLUMNS
     return system.backend.kernels(system.problem.work) if suits else None
 
 
 def _in_range(system: System) -> Sums:
-    backend, xp, sums = system.backend, system.backend.xp, _sums(system, None)
+    backend, xp, kernels = system.backend, system.backend.xp, _kernels(system)
+    sums = _compiled(system, kernels) if kernels else _sums(system, None)
     ordinary = survey.in_range(sums.diagonal())
+    if kernels:  # in their sums, a zero is no underflow
+        ordinary |= sums.diagonal() == 0
     if ordinary.all():
         return sums
 
@@ -80,45 +86,47 @@ def _tile(system: System, rows: slice) -> Tile:
     return Tile(design, b, weights)
 
 
+def _compiled(system: System, kernels: Kernels) -> Sums:
+    backend, (members, rows, columns, targets) = system.backend, system.shape
+    runs = system.kernel_runs(rows_per_column=2)
+    found = system.kernel_sums(kernels, True, runs, ones=1)
+    upper, squares = map(Doubled, from_kernel(found.high, np), from_kernel(found.low, np))
+
+    def count(run: slice) -> tuple[Array, Array]:
+        tile, limits = system.kernel_tile(run)
+        return tally(backend, row_weights(tile, limits.drop, np), members, length(run))
+
+    weighted = system.masked or "weights" in system.problem.inputs
+    counted = system.total(count, runs) if weighted else tally(backend, None, members, rows)
+    return Sums(backend, upper, squares, np.ones((members, columns + 1 + targets)), *counted)
+
+
 def _sums(system: System, scale: Array | None) -> Sums:
-    backend, xp, kernels = system.backend, system.backend.xp, _kernels(system)
-    members, rows, columns, targets = system.shape
+    backend, xp, (members, rows, columns, targets) = system.backend, system.backend.xp, system.shape
     order = columns + 1
-    if kernels:
-        least = KERNEL_SLABS if members < KERNEL_SLABS else 1
-        height, step = KERNEL_SLAB_ROWS, KERNEL_SLAB_ROWS * least
-    else:
-        # Complex products have twice the terms.
-        least, height = 1, SLAB_ROWS // (2 if system.problem.dtype.kind == "c" else 1)
-        size = members * (height + order) * (order + targets)
-        step = height * max(1, backend.tile_elements // 2 // size)
+    # Complex products have twice the terms.
+    height = SLAB_ROWS // (2 if system.problem.dtype.kind == "c" else 1)
+    size = members * (height + order) * (order + targets)
+    step = height * max(1, backend.tile_elements // 2 // size)
 
     def work(run: slice) -> tuple[Any, ...]:
         a, b, weights = _tile(system, run)
         counted = tally(backend, weights, members, a.shape[1])
-        if weights is not None and (scale is not None or not kernels):
+        if weights is not None:
             # Roots would round, so the rows take only the weights' powers of two.
             roots = power_of_two(xp.sqrt(weights), xp)
             a, b, weights = a * roots, b * roots, weights / roots / roots
         if scale is not None:
             a, b = a * scale[:, None, :order], b * scale[:, None, order:]
-        slabs = max(least, -(-a.shape[1] // height))
-        tile = Tile(*(_in_slabs(part, slabs, xp) for part in (a, b, weights)))
-        if kernels:
-            limits = system.problem.limits(tile)._replace(drop=False)
-            found: tuple[Doubled, ...] = (kernels.doubled_sums(tile, limits),)
-        else:
-            found = _sliced(system, tile)
+        slabs = max(1, -(-a.shape[1] // height))
+        found = _sliced(system, Tile(*(_in_slabs(part, slabs, xp) for part in (a, b, weights))))
         by_member = (s.apply(lambda p: p.reshape(members, slabs, *p.shape[1:])) for s in found)
         return *map(Doubled.total, by_member), *counted
 
     runs = [slice(first, min(first + step, rows)) for first in range(0, rows, step)]
-    *found, count, log_weights = system.total(work, runs)
-    if kernels:
-        found = [*map(Doubled, from_kernel(found[0].high, xp), from_kernel(found[0].low, xp))]
-    upper, squares = found
+    upper, squares, *counted = system.total(work, runs)
     units = xp.ones((members, order + targets)) if scale is None else scale
-    return Sums(backend, upper, squares, units, count, log_weights)
+    return Sums(backend, upper, squares, units, *counted)
 
 
 def _in_slabs(block: Array | None, slabs: int, xp: Any) -> Array:

@@ -4,15 +4,18 @@ import copy
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from gpulsq import thresholds
-from gpulsq.backend.protocol import Array, Backend
+from gpulsq.backend.cpu import CPU
+from gpulsq.backend.protocol import Array, Backend, Tile
 from gpulsq.doubled import Doubled
 from gpulsq.operand import cut
 from gpulsq.problem import Problem, working_type
-from gpulsq.solvers import auto, normal
+from gpulsq.solvers import auto, fused, normal, survey
 from gpulsq.solvers.answer import Answer
 from gpulsq.solvers.extended import power_of_two
-from gpulsq.solvers.system import System
+from gpulsq.solvers.system import DOUBLED_KERNEL_COLUMNS, System
 from gpulsq.source import Arrays
 from gpulsq.streaming import limits, products
 from gpulsq.streaming.products import rounded, sliced
@@ -25,25 +28,54 @@ def find_answer(sums: Sums, problem: Problem) -> Answer:
     sums = sums if problem.intercept else sums.without_ones()
     members, order, targets = sums.shape
     answer = Answer(problem, members, targets)
+    left = _solve_compiled(sums, problem, answer)
     reduced = copy.copy(problem)
     reduced.options = replace(problem.options, missing="propagate")
     reduced.dtype, reduced.inference = working_type(problem.dtype), True
     reduced.work, reduced.rows = 0, order
 
     def solve_run(run: slice) -> None:
-        found = _solve(sums[run], reduced, problem.inference)
-        answer.x[run], answer.rss[run] = found.x, found.rss
+        found, at = _solve(sums[left[run]], reduced, problem.inference), left[run]
+        answer.x[at], answer.rss[at] = found.x, found.rss
         if not problem.inference:
             found.whitener = found.null = found.null[:, :0]
-        answer.copy_factors(run, found)
+        answer.copy_factors(at, found)
 
-    if members:
-        backend.each(solve_run, cut(members, backend.piece_elements // (order + targets + 1) ** 2))
+    if len(left):
+        backend.each(
+            solve_run, cut(len(left), backend.piece_elements // (order + targets + 1) ** 2)
+        )
     # With fewer rows than columns, full rank is less than the factor's order.
     wide = (sums.count < order) & (answer.rank == sums.count) & ~xp.isnan(answer.cond)
     if wide.any():
         answer.cond = xp.where(wide, _wide_cond(sums), answer.cond)
     return answer
+
+
+def _solve_compiled(sums: Sums, problem: Problem, answer: Answer) -> Array:
+    """In a kernel, if there is one. Returns the members that are left."""
+    backend, xp, (members, order, targets) = sums.backend, sums.backend.xp, sums.shape
+    real = sums.products.high.dtype.kind == "f"
+    kernels = backend.kernels(real * int(sums.count.sum()) * order) if backend is CPU else None
+    if not kernels or order > DOUBLED_KERNEL_COLUMNS:
+        return xp.arange(members)
+    wanted = problem.limits(Tile(None, None, None))
+    right = (sums.scale == 1).all(axis=1)
+
+    def solve_run(run: slice) -> None:
+        some = sums[run]
+        parts = np.zeros((2, some.shape[0], order + 1, order + targets))
+        parts[:, :, :order] = some.products.high, some.products.low
+        parts[:, :, order, order:] = some.squares.high, some.squares.low
+        solved = fused.confirmed(kernels.solve_sums(Doubled(*parts), 0, wanted), problem)
+        cond = np.where(solved.rank < order, np.inf, solved.cond)
+        answer.record_solved(run, slice(0, targets), solved._replace(cond=cond))
+        # At full rank, any answer from doubled sums is as good as Householder's.
+        sound = (solved.rank == order) & ~np.isnan(solved.cond + solved.gain)
+        right[run] &= solved.all_right | (sound & survey.in_range(some.squares.high).all(axis=1))
+
+    backend.each(solve_run, cut(members, 4 * backend.piece_elements // (order + targets + 1) ** 2))
+    return backend.nonzero(~right)
 
 
 def _wide_cond(sums: Sums) -> Array:

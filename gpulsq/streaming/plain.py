@@ -10,6 +10,7 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from gpulsq.backend.kernels.cpu import cycles
 from gpulsq.backend.protocol import Array, Backend, Tile
 from gpulsq.doubled import Doubled
 from gpulsq.operand import cut, length
@@ -23,6 +24,9 @@ from gpulsq.streaming.sums import TARGETS_PER_COLUMN, Sums, from_kernel, tally
 LEAST_ROWS, ROWS_PER_COLUMN = 1024, 8  # in a sample
 # A shorter chunk costs little in doubled precision, unless it has this many numbers.
 LEAST_ELEMENTS = 1 << 17
+# With kernels it costs little more than the checks here, unless a chunk takes this many cycles and
+# has this many rows for each column. With so few columns, memory sets the pace of both.
+CHECKED_CYCLES, CHECKED_ROWS, FREE_COLUMNS = 1 << 22, 64, 6
 SAMPLED_SHARE = 1 / 8  # a sample this large a part of the chunk costs as much as a pass
 COMMON_PERIODS = 2 * 3 * 5 * 7 * 13  # a sample in step with a design would see only some levels
 PLANNED_TILE_ROWS = 8192  # a planned copy must stay in the cache until the kernel has read it
@@ -45,6 +49,9 @@ def reduce(system: System, plan: Plan | None) -> tuple[Sums, Plan] | None:
     members, rows, columns, targets = system.shape
     small = rows < LEAST_ROWS and rows * (columns + targets) < LEAST_ELEMENTS
     if members != 1 or not columns or small or rows < 2 * (columns + 1):
+        return None
+    modest = cycles(rows, columns, targets) < CHECKED_CYCLES or rows < CHECKED_ROWS * columns
+    if system.backend.kernels(system.problem.work) and (modest or columns <= FREE_COLUMNS):
         return None
     sample_rows = max(LEAST_ROWS, ROWS_PER_COLUMN * columns) + min(rows // 512, LEAST_ROWS * 8)
     if plan is None or plan.backend is not system.backend:

@@ -8,12 +8,14 @@ from typing import Any
 
 from gpulsq.backend.kernels import arguments as given
 from gpulsq.backend.kernels.arguments import Block, argument, dealt, every, some_columns, view
-from gpulsq.backend.kernels.lanes import LANES, all_lanes, any_lane, jitted, lane_of
+from gpulsq.backend.kernels.lanes import LANES, all_lanes, anchor, any_lane, jitted, lane_of
 from gpulsq.backend.kernels.matrices import (
     address_of,
     below,
+    doubled_alone,
     doubled_side_by_side,
     halves,
+    plain_alone,
     plain_side_by_side,
 )
 from gpulsq.backend.kernels.outputs import ALL_RIGHT
@@ -23,6 +25,7 @@ from gpulsq.backend.kernels.per_problem import (
     VERDICTS,
     X_RIGHT,
     Matrix,
+    across,
     add_residual_squares,
     add_row,
     clear,
@@ -55,6 +58,7 @@ DEALT_ROWS, DEALT_WIDTH = 192, 56
 # One problem's targets are taken this many at a time, or four for each column.
 TARGETS_AT_ONCE = 240
 
+Parts = tuple[Matrix, Matrix]
 Inputs = tuple[Block, Block, Block]
 
 
@@ -120,8 +124,9 @@ def _sum_alone(
 
 @jitted
 def _spaces_alone(scratch: Block, d: int, k: int) -> tuple[Space, Space]:
-    alone = space_alone(scratch.address, d, d + k)
-    return alone, space_side_by_side(alone.end, min(d, DEALT_WIDTH), min(d + k, DEALT_WIDTH))
+    width = min(d + k, DEALT_WIDTH)
+    lanes = space_side_by_side(scratch.address, min(d, width), width)
+    return space_alone(lanes.end_of_sums, d, d + k), lanes
 
 
 def solve_alone(arguments: int) -> int:
@@ -130,8 +135,8 @@ def solve_alone(arguments: int) -> int:
     d = a.columns + limits.ones
     most = min(b.columns, max(TARGETS_AT_ONCE, 4 * d))
     alone, lanes = spaces = _spaces_alone(scratch, d, most)
-    if _lacking(scratch, lanes.end):
-        return _lacking(scratch, lanes.end)
+    if _lacking(scratch, alone.end):
+        return _lacking(scratch, alone.end)
     for member in range(everything.x.members):
         choose(alone, member, member + 1)
         plain, all_right = limits.plain, True
@@ -141,14 +146,14 @@ def solve_alone(arguments: int) -> int:
             if plain:
                 both = (alone.plain, lanes.plain)
                 rows = _sum_alone(inputs, d, k, limits, spaces, (None, None), both)
-                rounding = rounding_of_sums(rows, False)
+                rounding = rounding_of_sums(rows, d, False)
                 vouched = solve_sums(alone.plain, None, d, k, rounding, limits, alone, results)
                 right = any_lane(store(alone.plain, d, k, vouched, RIGHT, False, alone, results))
                 plain = any_lane(vouched) or not limits.doubled
             if limits.doubled and not right:
                 spares, pair = (alone.spare, lanes.spare), (alone.doubled, lanes.doubled)
                 rounding = rounding_of_sums(
-                    _sum_alone(inputs, d, k, limits, spaces, spares, pair), True
+                    _sum_alone(inputs, d, k, limits, spaces, spares, pair), d, True
                 )
                 right = any_lane(_solve_doubled(d, k, rounding, tried, limits, alone, results))
             all_right = all_right and right
@@ -182,7 +187,7 @@ def solve_side_by_side(arguments: int) -> int:
             for lane in range(LANES):
                 space.chosen[lane] = queue[min(lane, waiting - 1)]
             _sum(inputs, 0, d, k, limits, space, space.spare, space.doubled)
-            _solve_doubled(d, k, rounding_of_sums(n, True), limits.plain, limits, space, results)
+            _solve_doubled(d, k, rounding_of_sums(n, d, True), limits.plain, limits, space, results)
             waiting = max(waiting - LANES, 0)
             for at in range(waiting):
                 queue[at] = queue[at + LANES]
@@ -196,7 +201,7 @@ def _solve_plain(
     """1 for the members that are right. A close fit has its rss from the rows."""
     n, sums, work, rows = inputs[0].rows, space.plain, space.work, space.rows
     _sum(inputs, 0, d, k, limits, space, None, sums)
-    vouched = solve_sums(sums, None, d, k, rounding_of_sums(n, False), limits, space, results)
+    vouched = solve_sums(sums, None, d, k, rounding_of_sums(n, d, False), limits, space, results)
     close = False
     for j in range(d, d + k):
         close = close or any_lane(work[VERDICTS, j] == X_RIGHT)
@@ -219,8 +224,8 @@ def sums(arguments: int) -> int:
     highs, lows = argument(arguments, 5), argument(arguments, 6)
     d, k = inputs[0].columns + limits.ones, inputs[1].columns
     alone, lanes = spaces = _spaces_alone(scratch, d, k)
-    if _lacking(scratch, lanes.end):
-        return _lacking(scratch, lanes.end)
+    if _lacking(scratch, alone.end_of_sums):
+        return _lacking(scratch, alone.end_of_sums)
     for member in range(highs.members):
         choose(alone, member, member + 1)
         if limits.doubled:
@@ -235,12 +240,41 @@ def sums(arguments: int) -> int:
     return 0
 
 
+def add(arguments: int) -> int:
+    """The high and low parts of two doubled vectors, and those of their sum. All are dense."""
+    one = _flat(arguments, 2), _flat(arguments, 3)
+    other = _flat(arguments, 4), _flat(arguments, 5)
+    total, size = (_flat(arguments, 6), _flat(arguments, 7)), argument(arguments, 2).rows
+    like = doubled_alone(argument(arguments, 2).address, 0)
+    for j in range(0, size & -LANES, LANES):
+        _add(_across(one), _across(other), _across(total), j, like)
+    for j in range(size & -LANES, size):
+        _add(one, other, total, j, like)
+    return 0
+
+
+@jitted
+def _flat(arguments: int, position: int) -> Matrix:
+    return plain_alone(argument(arguments, position).address, 0)
+
+
+@jitted
+def _across(parts: Parts) -> Parts:
+    return across(parts[0]), across(parts[1])
+
+
+@jitted
+def _add(one: Parts, other: Parts, total: Parts, j: int, like: Matrix) -> None:
+    found = anchor(one[0][0, j], like) + other[0][0, j] + (one[1][0, j] + other[1][0, j])
+    total[0][0, j], total[1][0, j] = high(found), high(found - high(found))
+
+
 def solve_from_sums(arguments: int) -> int:
     """High parts, low parts, [the rows in a tile, whether it is again], four outputs."""
     (scratch, limits, (highs, lows, notes)), results = _start(arguments), results_at(arguments, 5)
     d, k, noted = results.x.rows, results.x.columns, given.doubles(notes.address)
     rows = int(noted[0]) // (LANES if d + k <= DEALT_WIDTH else 1)
-    rounding, again = rounding_of_sums(rows, limits.doubled), noted[1] != 0.0
+    rounding, again = rounding_of_sums(rows, d, limits.doubled), noted[1] != 0.0
     space = space_alone(scratch.address, d, d + k)
     if _lacking(scratch, space.end):
         return _lacking(scratch, space.end)
@@ -315,7 +349,7 @@ def solve_windows(arguments: int) -> int:
 @jitted
 def _join(parts: tuple[Matrix, Matrix], d: int, k: int, total: Matrix) -> None:
     for i in range(d + 1):
-        for j in range(max(i - 2, 0), d + k):  # the factor's tiles reach below the diagonal
+        for j in range(max(i - 4, 0), d + k):  # the factor's tiles reach below the diagonal
             total[i, j] = parts[0][i, j] + parts[1][i, j] if j >= i else 0.0
 
 
@@ -333,13 +367,13 @@ def _solve_window(
     if limits.plain:
         total = space.plain
         for i in range(d + 1):
-            for j in range(max(i - 2, 0), d + k):
+            for j in range(max(i - 4, 0), d + k):
                 total[i, j] = high(parts[0][i, j]) + high(parts[1][i, j]) if j >= i else 0.0
         vouched = solve_sums(total, None, d, k, 1.0, limits, space, results)
         if all_lanes(store(total, d, k, vouched, RIGHT, False, space, results)):
             return True
     _join(parts, d, k, space.doubled)
-    rounding = rounding_of_sums(rows * BLOCK_ROWS // 2, True)
+    rounding = rounding_of_sums(rows * BLOCK_ROWS // 2, d, True)
     return all_lanes(_solve_doubled(d, k, rounding, limits.plain, limits, space, results))
 
 

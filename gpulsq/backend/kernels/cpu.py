@@ -36,6 +36,11 @@ def cycles(rows: int, columns: int, targets: int) -> int:
     return 1 + (rows + columns) * (columns * (columns + 16) + 2 * targets * (columns + 8)) // 20
 
 
+def is_tall(rows: int, columns: int, ridge: float) -> bool:
+    """Whether A'A is the matrix to factor. A ridge makes it so where it is not much the larger."""
+    return rows >= columns or (ridge > 0 and columns <= 2 * rows + 32)
+
+
 def run(name: str, *arguments: Array) -> None:
     """Call a kernel with packed limits and arrays of float64, or for its inputs of float32."""
     while needed := kernel(name)((_scratch.space, *arguments)):
@@ -63,6 +68,12 @@ class CpuKernels:
 
     def doubled_sums(self, tile: Tile, limits: Limits) -> Doubled:
         return Doubled(*_sums(tile, limits._replace(doubled=True)))
+
+    def add(self, one: Doubled, other: Doubled) -> Doubled:
+        terms = (one.high, one.low, other.high, other.low)
+        total = np.empty((2, *one.high.shape))
+        run("add", packed(Limits()), *(part.ravel() for part in (*terms, *total)))
+        return Doubled(*total)
 
     def solve_sums(
         self, sums: Array | Doubled, rows: int, limits: Limits, before: Solved | None = None

@@ -76,7 +76,7 @@ def specialized(cuda: Any, d: int, k: int) -> Callable[..., None]:
             for t in range(k):
                 magnitude += abs(row[0, d + t])
         penalize(sums, d, k, limits, work)
-        factor_rows(sums, 0, d, d, k, work)
+        factor_rows(sums, 0, d, 0, d + k, d, work)
         # In this order R's registers are free before its two scaled copies need theirs.
         substitute(sums, d, k, limits)
         upper, inverse = (

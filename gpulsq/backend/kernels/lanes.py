@@ -312,6 +312,6 @@ for _function in (
     *(per_problem.first_step, per_problem.invert, per_problem.judge, per_problem.load_rows),
     *(per_problem.largest_eigenvalue, per_problem.penalize, per_problem.substitute),
     *(thresholds.dependence_noise, thresholds.rounding_of_sums),
-    *(thresholds.rss_error, thresholds.step_error),
+    *(thresholds.block_rows, thresholds.rss_error, thresholds.step_error),
 ):
     jitted(_function)

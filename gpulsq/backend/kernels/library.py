@@ -21,6 +21,7 @@ NAMES = (
     "solve_alone",
     "solve_side_by_side",
     "sums",
+    "add",
     "solve_from_sums",
     "solve_windows",
     "gradient",

@@ -143,22 +143,26 @@ def penalize(sums: Matrix, d: int, k: int, limits: Limits, work: Matrix) -> None
         squares[SQUARES, j] = high(entries[d, j])
 
 
-def factor_rows(sums: Matrix, first: int, last: int, d: int, k: int, work: Matrix) -> None:
+def factor_rows(
+    sums: Matrix, first: int, last: int, start: int, stop: int, d: int, work: Matrix
+) -> None:
     """Cholesky in place, to R and Q'b, with 1 / R's diagonal in the last row.
 
-    The rows before `first` are done, and their products taken out of these. A pivot that is lost
-    in rounding gives a row of zeros.
+    It does the rows from `first` to `last` in the columns from `start` to `stop`. What lies above
+    and to the left is done, and its products are taken out of these. A pivot that is lost in
+    rounding gives a row of zeros.
     """
     entries = across(sums)
     for i in range(first, last):
-        pivot = sums[i, i]
-        for p in range(first, i):
-            pivot = pivot - sums[p, i] * sums[p, i]
-        work[PIVOTS, i] = high(pivot)
-        kept = high(pivot) > work[SQUARES, i] * thresholds.LOST_PIVOT
-        root = select(kept, inverse_root(pivot), 0.0)
-        sums[d, i] = root
-        for j in range(first_step(sums, i), d + k, step(sums)):
+        if i >= start:
+            pivot = sums[i, i]
+            for p in range(first, i):
+                pivot = pivot - sums[p, i] * sums[p, i]
+            work[PIVOTS, i] = high(pivot)
+            kept = high(pivot) > work[SQUARES, i] * thresholds.LOST_PIVOT
+            sums[d, i] = select(kept, inverse_root(pivot), 0.0)
+        root = sums[d, i]
+        for j in range(first_step(sums, max(i, start)), stop, step(sums)):
             total = entries[i, j]
             for p in range(first, i):
                 total = total - sums[p, i] * entries[p, j]
@@ -168,11 +172,19 @@ def factor_rows(sums: Matrix, first: int, last: int, d: int, k: int, work: Matri
 def back_substitute(triangle: Matrix, d: int, right: Matrix, j: int, height: int) -> None:
     """Solve in place for the step of columns at j, which are zero below `height`."""
     entries = across(right)
-    for i in range(height - 1, -1, -1):
-        solved = entries[i, j] * triangle[d, i]
-        entries[i, j] = solved
-        for p in range(i - 1, -1, -1):
-            entries[p, j] = entries[p, j] - triangle[p, i] * solved
+    for last in range(height, 0, -4):
+        first = max(last - 4, 0)
+        for i in range(last - 1, first - 1, -1):
+            solved = entries[i, j] * triangle[d, i]
+            entries[i, j] = solved
+            for p in range(first, i):
+                entries[p, j] = entries[p, j] - triangle[p, i] * solved
+        if first:  # four at a time, which spares three trips to memory
+            s0, s1 = entries[first, j], entries[first + 1, j]
+            s2, s3 = entries[first + 2, j], entries[first + 3, j]
+            for p in range(first - 1, -1, -1):
+                rest = entries[p, j] - triangle[p, first] * s0 - triangle[p, first + 1] * s1
+                entries[p, j] = rest - triangle[p, first + 2] * s2 - triangle[p, first + 3] * s3
 
 
 def invert(triangle: Matrix, d: int, inverse: Matrix) -> None:

@@ -46,8 +46,10 @@ from gpulsq.backend.kernels.shortest import find_null_vectors, orthonormalize, p
 from gpulsq.backend.kernels.tiles import factor
 from gpulsq.backend.protocol import Limits
 from gpulsq.result import Method
-from gpulsq.thresholds import BLOCK_ROWS
+from gpulsq.thresholds import block_rows
 
+# Up to this order, R is inverted in doubled precision too. Past it, to roundoff times kappa.
+EXACTLY_INVERTED = 64
 _NORMAL, _QR, _SVD = int(Method.NORMAL), int(Method.QR), int(Method.SVD)
 
 
@@ -61,6 +63,7 @@ class Space(NamedTuple):
     plain: Matrix  # sums
     doubled: Matrix  # sums
     spare: Matrix  # doubled: a block of rows, or the null vectors and then the whitener
+    end_of_sums: int  # forming the sums touches nothing past this
     end: int
 
 
@@ -68,15 +71,16 @@ class Space(NamedTuple):
 def _space(address: int, d: int, width: int, plain: Any, doubled: Any) -> Space:
     address = address + PACK_BYTES - 1 & -PACK_BYTES
     rows = plain(address + PACK_BYTES, width)
-    bounds = below(rows, BLOCK_ROWS)
+    bounds = below(rows, block_rows(d))
     work = below(bounds, 2)
+    # The two precisions take turns in one place.
     sums = below(work, WORK_ROWS)
-    upper = plain(address_of(below(sums, d + 1)), d)
-    precise = doubled(address_of(below(upper, 2 * d + 1)), width)
+    precise = doubled(address_of(sums), width)
     spare = below(precise, d + 1)
-    end = address_of(below(spare, max(BLOCK_ROWS, 2 * d)))
+    upper = plain(address_of(below(spare, max(block_rows(d), 2 * d))), d)
+    ends = address_of(below(spare, block_rows(d))), address_of(below(upper, 2 * d + 1))
     inverse = below(upper, d + 1)
-    return Space(integers(address), rows, bounds, work, upper, inverse, sums, precise, spare, end)
+    return Space(integers(address), rows, bounds, work, upper, inverse, sums, precise, spare, *ends)
 
 
 @jitted
@@ -154,7 +158,7 @@ def solve_sums(
             for j in range(d):
                 squares[i, j] = space.inverse[i, j] * work[SCALES, i] if j >= i else 0.0
     else:
-        gain = gain * _finish_doubled(sums, spare, d, k, rank, limits, work, squares)
+        gain = gain * _finish_doubled(sums, spare, d, k, rank, limits, space, squares)
 
     method = select(rank < d, _SVD, select(gain <= thresholds.NORMAL_GAIN_LIMIT, _NORMAL, _QR))
     facts[COND, 0], facts[RANK, 0] = select(gain == gain, kappa, math.nan), rank
@@ -176,10 +180,11 @@ def _finish_doubled(
     k: int,
     rank: Number,
     limits: Limits,
-    work: Matrix,
+    space: Space,
     squares: Matrix,
 ) -> Number:
     """The shortest solution, and any whitener. Returns by how much that adds to the gain."""
+    work = space.work
     deficient, growth = any_lane(rank < d), select(rank < d, math.nan, 1.0)
     deficient = deficient and limits.ridge == 0.0 and limits.method not in (_NORMAL, _QR)
     if deficient:
@@ -193,7 +198,12 @@ def _finish_doubled(
     if limits.whiten:
         whitener = below(null, d)
         clear(whitener, d, d)
-        invert(sums, d, whitener)
+        if d <= EXACTLY_INVERTED:
+            invert(sums, d, whitener)
+        else:
+            for i in range(d):
+                for j in range(i, d):
+                    whitener[i, j] = space.inverse[i, j] * work[SCALES, i]
         if deficient:
             project(sums, d, null, whitener, 0, d)
         for i in range(d):

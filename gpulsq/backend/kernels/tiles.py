@@ -24,9 +24,9 @@ from gpulsq.backend.kernels.per_problem import (
     widened,
 )
 from gpulsq.backend.protocol import Limits
-from gpulsq.thresholds import BLOCK_ROWS
+from gpulsq.thresholds import block_rows
 
-PANEL_ROWS = 6
+PANEL_ROWS, PANEL_COLUMNS = 6, 96  # a strip of these columns stays in the cache
 ANCHOR_MARGIN = 1.5  # so that an anchor is over twice its sum
 UNDERFLOWED = 2.0**-1000  # stands for a sum of squares that is not zero, but came out so
 
@@ -67,14 +67,15 @@ def add_products(
     count: int,
     top: int,
     bottom: int,
+    start: int,
     width: int,
     bounds: Matrix,
     adding: bool,
     sums: Matrix,
 ) -> None:
-    """Add or take away left' right, in the upper triangle of the rows from `top` to `bottom`."""
+    """Add or take away left' right, in the upper triangle's part of a block of the sums."""
     entries, out, sizes, stride = across(right), across(sums), across(bounds), step(sums)
-    start = first_step(sums, top)
+    start = first_step(sums, max(top, start))
     for j in range(first_step(sums, width - 1), start - 1, -3 * stride):
         # At an edge, a tile repeats a row or a column.
         columns = (max(j - 2 * stride, start), max(j - stride, start), j)
@@ -102,7 +103,7 @@ def add_products(
 def _add_block(
     left: Matrix, right: Matrix, count: int, d: int, k: int, bounds: Matrix, sums: Matrix
 ) -> None:
-    add_products(left, right, count, 0, d, d + k, bounds, True, sums)
+    add_products(left, right, count, 0, d, 0, d + k, bounds, True, sums)
     lefts, rights, sizes, out = across(left), across(right), across(bounds), across(sums)
     for j in range(d, d + k, step(sums)):
         bound = sizes[0, j] * sizes[0, j]
@@ -142,11 +143,11 @@ def sum_rows(
     """The sums of these rows. In doubled precision, only a column of zeros has a norm of zero."""
     clear(sums, d + 1, d + k)
     clear(bounds, 2, d + k)
-    entries = across(rows)
-    for r in range(min(BLOCK_ROWS, last - first)):
+    entries, block = across(rows), block_rows(d)
+    for r in range(min(block, last - first)):
         entries[r, d + k] = 0.0
-    for start in range(first, last, BLOCK_ROWS):
-        count = min(BLOCK_ROWS, last - start)
+    for start in range(first, last, block):
+        count = min(block, last - start)
         load_rows(a, b, weights, start, count, d, k, limits, left is None, rows)
         if left is not None:
             _find_bounds(rows, count, d + k, bounds)
@@ -173,8 +174,10 @@ def factor(sums: Matrix, d: int, k: int, limits: Limits, bounds: Matrix, work: M
     if d > PANEL_ROWS:
         for j in range(0, d + k, step(sums)):
             sizes[0, j] = math.sqrt(squares[SQUARES, j]) * ANCHOR_MARGIN
-    for first in range(0, d, PANEL_ROWS):
-        last = min(first + PANEL_ROWS, d)
-        if first:
-            add_products(sums, sums, first, first, last, d + k, bounds, False, sums)
-        factor_rows(sums, first, last, d, k, work)
+    for start in range(0, d + k, PANEL_COLUMNS):
+        stop = min(start + PANEL_COLUMNS, d + k)
+        for first in range(0, min(d, stop), PANEL_ROWS):
+            last = min(first + PANEL_ROWS, d)
+            if first:
+                add_products(sums, sums, first, first, last, start, stop, bounds, False, sums)
+            factor_rows(sums, first, last, start, stop, d, work)
