@@ -231,6 +231,7 @@ def test_waits_do_not_grow_with_the_targets(standin, monkeypatch, shape, cv):
     import cupy
 
     monkeypatch.setattr(spectrum, "block_elements", lambda backend: 1 << 10)
+    monkeypatch.setattr(scores, "LEAST_MIXED_RESIDUALS", 0)
     counts = []
     for targets in (40, 800):
         X, y = map(cupy.asarray, random_data(*shape, targets)[:2])

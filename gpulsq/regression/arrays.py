@@ -22,6 +22,8 @@ def real_array(value: Any, name: str) -> Array:
 
 def on_host(value: Any) -> np.ndarray:
     array = as_array(value)
+    if type(array) is np.ndarray:
+        return array
     backend = backend_of(array)
     with backend.session():
         return backend.to_host(array)

@@ -1,45 +1,39 @@
 """Removing the intercept from a wide design."""
 
-from typing import NamedTuple
-
-from gpulsq.backend.protocol import Array, Backend
-from gpulsq.regression.ridge.data import weights_of
-from gpulsq.solvers.system import System
+from gpulsq.backend.protocol import Array
+from gpulsq.regression.ridge.data import Sample
 
 
-class Centring(NamedTuple):
-    """A reflection of weighted rows that takes the ones to row `anchor`, and so out of the rest.
+class Centring:
+    """A reflection of weighted rows that takes the ones to the anchor row, and so out of the rest.
 
     Subtracting means would leave n rows of rank n - 1, with rounding noise in place of the last.
     """
 
-    roots: Array  # (n,): of the weights, over their norm
-    norm: Array
-    anchor: int
-    others: Array  # (n - 1,)
+    def __init__(self, sample: Sample) -> None:
+        self.xp, self.anchor = sample.backend.xp, sample.anchor
+        xp, count, weights = self.xp, sample.count, sample.weights
+        self.norm = sample.total_weight() ** 0.5  # of the weighted ones
+        self.others: Array = slice(1, count)
+        if self.anchor:
+            self.others = xp.arange(count - 1) + (xp.arange(count - 1) >= self.anchor)
+        self.scales = None if weights is None else xp.sqrt(weights[self.others])[:, None]
+        self.roots = (xp.ones(count) if weights is None else xp.sqrt(weights)) / self.norm
+        self.pivot = 1 + self.roots[self.anchor]
 
-    @classmethod
-    def of(cls, system: System) -> "Centring":
-        xp, rows, weights = system.backend.xp, system.shape[1], weights_of(system)
-        weights = xp.ones(rows) if weights is None else weights
-        anchor, norm, others = int(weights.argmax()), xp.sqrt(weights.sum()), xp.arange(rows - 1)
-        return cls(xp.sqrt(weights) / norm, norm, anchor, others + (others >= anchor))
+    def apply(self, block: Array, rest: Array) -> Array:
+        """Put in `rest` the n - 1 other rows for a block (n, c). Gives its means less its anchor."""
+        self.xp.subtract(block[self.others], block[self.anchor], out=rest)
+        means = self.roots[self.others] ** 2 @ rest
+        rest -= means / self.pivot
+        if self.scales is not None:
+            rest *= self.scales
+        return means
 
-    def apply(self, block: Array) -> tuple[Array, Array]:
-        """The n - 1 other rows for a block (n, c), and its means less its anchor row."""
-        roots = self.roots[self.others]
-        rest = block[self.others]
-        rest -= block[self.anchor]
-        means = roots**2 @ rest
-        rest -= means / (1 + self.roots[self.anchor])
-        rest *= (roots * self.norm)[:, None]
-        return rest, means
-
-    def restore(self, backend: Backend, vectors: Array) -> Array:
-        """Vectors (n - 1, c) among the other rows, reflected back: (n, c)."""
+    def restore(self, vectors: Array) -> Array:
+        """The ones, then vectors (n - 1, c) among the other rows, reflected back: (n, 1 + c)."""
         along = self.roots[self.others] @ vectors
-        whole = backend.xp.outer(self.roots, along / -(1 + self.roots[self.anchor]))
-        whole[: self.anchor] += vectors[: self.anchor]
-        whole[self.anchor + 1 :] += vectors[self.anchor :]
-        whole[self.anchor] = -along
+        whole = self.xp.empty((len(self.roots), 1 + len(along)))
+        whole[:, 0], whole[self.anchor, 1:] = self.roots, -along
+        whole[self.others, 1:] = vectors - self.roots[self.others, None] * (along / self.pivot)
         return whole

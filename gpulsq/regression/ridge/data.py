@@ -1,7 +1,7 @@
 """The inputs of a ridge regression: one design, its penalties, and subsets of its rows."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from functools import cached_property
 from itertools import pairwise
 from numbers import Integral
 from typing import Any, NoReturn
@@ -18,6 +18,10 @@ from gpulsq.regression.arrays import on_host, real_array
 from gpulsq.solvers import survey
 from gpulsq.solvers.system import System
 from gpulsq.source import Source
+
+ONE = slice(0, 1)  # the only member
+# NumPy's loops are slow along a shorter axis, so a block with fewer columns is stored by column.
+SHORT_AXIS = 24
 
 
 class Regression(Problem):
@@ -60,88 +64,114 @@ class Regression(Problem):
         what = "NaN" if np.isnan(value) else "infinite"
         raise NonFiniteError(f"{entry} is {what}. Correct it, or give its row weight zero.")
 
+    @cached_property
+    def weights(self) -> Array | None:
+        """(n,), on the device."""
+        given = self.source.weights
+        return None if given is None else given.read(ONE, slice(0, self.rows))[0, :, 0]
+
     def present(self, rows: Array | None = None) -> Array | None:
         """Those of `rows` whose weight is not zero. None stands for every row."""
-        weights = weights_of(self.system(None))
-        if weights is None:
+        if self.weights is None or not self.may_lack_rows:
             return rows
         if rows is not None:
-            return rows[self.backend.nonzero(weights[rows] != 0)]
-        rows = self.backend.nonzero(weights != 0)
+            return rows[self.backend.nonzero(self.weights[rows] != 0)]
+        rows = self.backend.nonzero(self.weights != 0)
         if not len(rows):
             raise InputError("The weights are all zero, so there is no row to fit.")
-        return None if len(rows) == self.rows else rows
+        return rows
 
-    def system(self, rows: Array | None) -> System:
-        return System.whole(self, self.source if rows is None else _Rows(self.source, rows))
+    def sample(self) -> "Sample":
+        return Sample(self, self.present())
 
     def require_finite(self, results: Array) -> None:
         """`results`, (..., k), show which targets hold a NaN, at no pass of their own."""
-        finite = self.backend.xp.isfinite(results).all(axis=0)
+        finite = self.backend.xp.isfinite(results)
         if finite.all():
             return
-        target = int((~finite).argmax())
-        system = self.system(self.present()).with_targets(slice(target, target + 1))
+        target = int((~finite.all(axis=0)).argmax())
+        system = self.sample().system().with_targets(slice(target, target + 1))
         if not all(self.backend.xp.isfinite(system.tile(run).b).all() for run in system.row_runs()):
             survey.refuse(system)
         raise NonFiniteError(f"The results for target {target} overflow. Scale y down.")
 
 
-class _Rows(Source):
-    """Some rows of a source, gathered a tile at a time."""
+class Sample(Source):
+    """Some rows of a regression, or all for None, read a block at a time. None has weight zero."""
 
-    def __init__(self, source: Source, rows: Array) -> None:
-        self.source, self.rows = source, rows
-        self.shape = (1, len(rows), *source.shape[2:])
+    def __init__(self, problem: Regression, rows: Array | None) -> None:
+        self.problem, self.backend, self.rows = problem, problem.backend, rows
+        self.count = problem.rows if rows is None else len(rows)
+        self.shape, self.every = (1, self.count, *problem.source.shape[2:]), slice(0, self.count)
+        weights = problem.weights
+        self.weights = weights if weights is None or rows is None else weights[rows]
+        self.anchor = 0 if self.weights is None else int(self.weights.argmax())  # the heaviest row
+
+    def system(self) -> System:
+        return System.whole(self.problem, self.problem.source if self.rows is None else self)
+
+    def total_weight(self) -> Array:
+        return self.count if self.weights is None else self.weights.sum()
+
+    def numbers(self, rows: slice) -> Index:
+        """Where these rows lie in the input."""
+        return rows if self.rows is None else self.rows[rows]
+
+    def _index(self, rows: slice) -> Index:
+        return rows if self.rows is None else self.rows[None, rows]
 
     def read(self, members: Index, rows: slice, targets: Index) -> Tile:
-        return self.source.read(members, self.rows[None, rows], targets)
+        return self.problem.source.read(members, self._index(rows), targets)
 
     def locate(self, member: int, row: int) -> tuple[int, int]:
-        return member, int(self.rows[row])
+        return member, row if self.rows is None else int(self.rows[row])
 
+    def x(self, rows: slice, columns: slice | None = None) -> Array:
+        """A block of X, which has no column of ones."""
+        return self.problem.source.a.read(ONE, self._index(rows), columns)[0]
 
-def row_numbers(system: System, rows: slice) -> Index:
-    """Where rows of a `Regression.system` lie in the input."""
-    return system.source.rows[rows] if isinstance(system.source, _Rows) else rows
+    def y(self, rows: slice, targets: slice) -> Array:
+        return self.problem.source.b.read(ONE, self._index(rows), targets)[0]
 
+    def origin(self, targets: slice | None = None) -> Array | None:
+        """The heaviest row of X, or of some targets. Taking it off first makes offsets harmless."""
+        if not self.problem.intercept:
+            return None
+        row = slice(self.anchor, self.anchor + 1)
+        return (self.x(row) if targets is None else self.y(row, targets))[0]
 
-def read_targets(system: System, rows: slice) -> tuple[Array, Array | None]:
-    """A tile's targets and weights, without the cost of reading its design."""
-    source, at = system.problem.source, row_numbers(system, rows)
-    at = at if isinstance(at, slice) else at[None]
-    weights = None if source.weights is None else source.weights.read(slice(0, 1), at)
-    return source.b.read(slice(0, 1), at, system.targets), weights
+    def design(self, rows: slice, origin: Array | None) -> Array:
+        """[1, X - origin], or X alone, times the roots of the weights."""
+        return self._moved(self.x(rows), rows, origin, int(self.problem.intercept))
 
+    def targets(self, rows: slice, targets: slice, origin: Array | None) -> Array:
+        """y - origin, times the roots of the weights."""
+        return self._moved(self.y(rows, targets), rows, origin, 0)
 
-def read_columns(system: System, columns: slice) -> Array:
-    """(n, columns) of X, which has no column of ones."""
-    at = row_numbers(system, slice(0, system.shape[1]))
-    at = at if isinstance(at, slice) else at[None]
-    return system.problem.source.a.read(slice(0, 1), at, columns)[0]
-
-
-def weights_of(system: System) -> Array | None:
-    weights = read_targets(system.without_targets(), slice(0, system.shape[1]))[1]
-    return None if weights is None else weights[0, :, 0]
-
-
-def unscaled(system: System) -> System:
-    """`system` in the user's units."""
-    return replace(system, a_scale=None, norms=None, moments=None)
+    def _moved(self, block: Array, rows: slice, origin: Array | None, ones: int) -> Array:
+        xp, (count, width) = self.backend.xp, block.shape
+        by_column = width < SHORT_AXIS or block.strides[0] < block.strides[1]
+        moved = xp.empty((count, ones + width), order="F" if by_column else "C")
+        if ones:
+            moved[:, 0] = 1.0
+        origin = xp.zeros(width) if origin is None else origin
+        xp.subtract(block.T, origin[:, None], out=moved[:, ones:].T)
+        if self.weights is not None:
+            moved *= xp.sqrt(self.weights[rows])[:, None]
+        return moved
 
 
 def penalties(value: Any, name: str) -> np.ndarray:
     """One or more penalties as a vector on the host."""
-    found = np.atleast_1d(on_host(real_array(value, name))).astype(float)
+    found = np.array(on_host(real_array(value, name)), float, ndmin=1)
     if found.ndim != 1 or not found.size:
         raise ShapeError(f"{name} has shape {found.shape}, but must be a list of penalties.")
-    if not (np.isfinite(found) & (found >= 0)).all():
+    if not (found[found.argmin()] >= 0 and found[found.argmax()] < np.inf):
         raise InputError(f"{name} must be finite and not negative, but is {found}.")
     return found
 
 
-def splits(problem: Regression, cv: Any) -> Iterator[tuple[Array, Array]]:
+def splits(problem: Regression, cv: Any) -> Iterator[tuple[Sample, Sample]]:
     """The training rows and the test rows of each fold, without those of weight zero."""
     scored = False
     for fold, (train, test) in enumerate(_all_splits(problem, cv)):
@@ -152,7 +182,7 @@ def splits(problem: Regression, cv: Any) -> Iterator[tuple[Array, Array]]:
         if not len(train):
             raise InputError(f"Fold {fold} of cv leaves no row to train on. Use more folds.")
         scored = True
-        yield train, test
+        yield Sample(problem, train), Sample(problem, test)
     if not scored:
         raise InputError("cv holds out no row. A generator of folds can be used only once.")
 

@@ -12,12 +12,13 @@ from gpulsq.options import Options
 from gpulsq.problem import Problem
 from gpulsq.regression.ridge.centring import Centring
 from gpulsq.regression.ridge.data import Regression
-from gpulsq.regression.ridge.spectrum import Spectrum, decompose, for_coefficients
+from gpulsq.regression.ridge.spectrum import decompose, for_coefficients
 from gpulsq.regression.ridge.svd import graded_svd
 from gpulsq.result import Method
 from gpulsq.solvers import auto, ladder
 from gpulsq.solvers.answer import Answer
 from gpulsq.solvers.factorization import accurate
+from gpulsq.solvers.system import System
 
 
 class Line(NamedTuple):
@@ -35,7 +36,7 @@ def least_squares(problem: Regression) -> Line:
     rows = problem.present()
     if (problem.rows if rows is None else len(rows)) <= problem.columns:
         return from_spectrum(problem, np.zeros(1))
-    whole = problem.system(None)
+    whole = System.whole(problem, problem.source)
     (part,) = auto.factorize(whole)
     system, factorization, rank = part.system, part.factorization, part.factorization.rank
     # An answer for inference would spend a pass in doubled precision on its whitener.
@@ -59,18 +60,20 @@ def least_squares(problem: Regression) -> Line:
 
 def ridge(problem: Regression) -> Line:
     """With the problem's own penalty, which is not zero."""
-    rows, alpha = problem.present(), problem.options.ridge
-    system = problem.system(rows)
-    _, count, columns, targets = system.shape
+    sample, alpha, xp = problem.sample(), problem.options.ridge, problem.backend.xp
+    _, count, columns, targets = sample.shape
     if count < columns and problem.intercept:
         if count == 1 or targets > columns:  # centring would copy all the targets
             return from_spectrum(problem, np.array([alpha]))
-        ladder.first_pass(system.without_targets(), use_gram=False)  # names any NaN
-        centring, (a, b, _) = Centring.of(system), system.tile(slice(0, count))
-        problem.require_finite(b[0])
-        (design, means), (centred, levels) = centring.apply(a[0, :, 1:]), centring.apply(b[0])
+        centring, every = Centring(sample), slice(0, targets)
+        design, centred = xp.empty((count - 1, columns - 1)), xp.empty((count - 1, targets))
+        means = sample.origin() + centring.apply(sample.x(sample.every), design)
+        levels = sample.origin(every) + centring.apply(sample.y(sample.every, every), centred)
+        if not xp.isfinite(means).all():
+            ladder.first_pass(sample.system().without_targets(), use_gram=False)  # names any NaN
+        problem.require_finite(levels[None])
         coef, method = _solve(problem, design, centred, alpha)
-        level = b[0, centring.anchor] + levels - (a[0, centring.anchor, 1:] + means) @ coef
+        level = levels - means @ coef
         return Line(coef.astype(problem.dtype), level.astype(problem.dtype), method)
     answer = stacks.find_answer(problem)
     if problem.intercept and int(answer.rank[0]) < columns:
@@ -83,18 +86,9 @@ def ridge(problem: Regression) -> Line:
 
 def from_spectrum(problem: Regression, alphas: np.ndarray) -> Line:
     """With one penalty, or one for each target."""
-    spectrum = decompose(problem.system(problem.present()))
-    coef, level = coefficients(spectrum, problem.backend.xp.asarray(alphas))
+    spectrum = decompose(problem.sample())
+    coef, level = for_coefficients(spectrum).solve(problem.backend.xp.asarray(alphas))
     return Line(coef, level, Method.SVD, spectrum.values[int(problem.intercept) :])
-
-
-def coefficients(spectrum: Spectrum, alphas: Array) -> tuple[Array, Array]:
-    """The final coefficients and intercepts, checked, for one penalty or one for each target."""
-    problem, xp = spectrum.system.problem, spectrum.system.backend.xp
-    assert isinstance(problem, Regression)
-    coef, level = for_coefficients(spectrum).solve(alphas + xp.zeros(spectrum.system.shape[3]))
-    problem.require_finite(xp.stack([coef.sum(axis=0, dtype=float), level]))
-    return coef, level
 
 
 def _solve(problem: Problem, a: Array, b: Array, alpha: float) -> tuple[Array, Method]:

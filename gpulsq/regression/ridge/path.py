@@ -13,9 +13,8 @@ from gpulsq.errors import ShapeError
 from gpulsq.regression.estimates import Names
 from gpulsq.regression.inputs import errors_in_terms_of, new_rows, read_inputs
 from gpulsq.regression.ridge.data import Regression, penalties, splits
-from gpulsq.regression.ridge.fixed import coefficients
-from gpulsq.regression.ridge.scores import held_out, leave_one_out, total_weight
-from gpulsq.regression.ridge.spectrum import decompose
+from gpulsq.regression.ridge.scores import held_out, leave_one_out
+from gpulsq.regression.ridge.spectrum import decompose, for_coefficients
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,16 +107,15 @@ def _path(
     backend, xp = problem.backend, problem.backend.xp
     with backend.session(problem.order):
         alphas = xp.asarray(tried)
-        system = problem.system(problem.present())
-        spectrum = decompose(system)
+        spectrum = decompose(problem.sample())
         if cv is None:
-            errors = leave_one_out(spectrum, alphas) / total_weight(system)
+            errors = leave_one_out(spectrum, alphas) / spectrum.sample.total_weight()
         else:
             errors = _fold_errors(problem, cv, alphas)
         problem.require_finite(errors)
-        scores = errors if per_target else errors.sum(axis=1, keepdims=True)
-        best = alphas[scores.argmin(axis=0)] + xp.zeros(system.shape[3])
-        coef, level = coefficients(spectrum, best)
+        scores = errors if per_target else errors.sum(axis=1, keepdims=True) + 0 * errors[:1]
+        best = alphas[scores.argmin(axis=0)]
+        coef, level = for_coefficients(spectrum).solve(best)
 
         def result(values: Array) -> Array:
             return problem.delivered(values[..., 0] if problem.vectors else values)
@@ -128,7 +126,6 @@ def _path(
 def _fold_errors(problem: Regression, cv: Any, alphas: Array) -> Array:
     sums, weight = 0.0, 0.0
     for train, test in splits(problem, cv):
-        scored = problem.system(test)
-        sums += held_out(decompose(problem.system(train)), scored, alphas)
-        weight += total_weight(scored)
+        sums += held_out(decompose(train), test, alphas)
+        weight += test.total_weight()
     return sums / weight

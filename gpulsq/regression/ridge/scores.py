@@ -5,14 +5,14 @@ leave-one-out it is then divided by one minus the row's leverage.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from operator import add
+from typing import Any, NamedTuple
 
 from gpulsq.backend.protocol import Array
 from gpulsq.errors import InputError
 from gpulsq.operand import cut, length, positions
-from gpulsq.regression.ridge.data import Regression, row_numbers, weights_of
+from gpulsq.regression.ridge.data import SHORT_AXIS, Sample
 from gpulsq.regression.ridge.spectrum import Spectrum, block_elements, decompose
-from gpulsq.solvers.system import System
 
 # One minus a leverage has an error of about 1e-15. Below this the row is left out by refitting.
 LEAST_SLACK = 1e-7
@@ -24,10 +24,10 @@ LEAST_ROOT = 2.0**-60
 MIXING_TOLERANCE = {4: 1e-10, 8: 1e-14}  # by the size of a result
 # Mixing errs in proportion to the largest gain, which is harmless within this range of s.
 MIXING_RANGE = 1e3
-# A multiplication in the thin mixing product takes about as long as this many in a large one.
-MIXING_COST = 4
-LEAST_MIXED_TARGETS = 16
+# Mixing takes a small product for each row, and an SVD. This many targets and residuals repay them.
+LEAST_MIXED_TARGETS, LEAST_MIXED_RESIDUALS = 16, 1 << 17
 LEAST_TILE_ROWS = 128
+TILES = 1
 
 
 class Block(NamedTuple):
@@ -38,139 +38,151 @@ class Block(NamedTuple):
     factors: Array | None  # (t, penalties): what the residuals are multiplied by
 
 
-def total_weight(system: System) -> Array:
-    weights = weights_of(system)
-    return system.shape[1] if weights is None else weights.sum()
-
-
 def held_out(
-    spectrum: Spectrum, test: System, alphas: Array, residuals: Array | None = None
+    spectrum: Spectrum, test: Sample, alphas: Array, residuals: Array | None = None
 ) -> Array:
     """The weighted sums of squared errors, (penalties, k), on the rows of `test`.
 
     `residuals`, (n, penalties, k), receives the weighted errors themselves.
     """
 
-    def blocks(some: Spectrum) -> Callable[[slice], Block]:
-        levels, part = some.levels(), test.with_targets(some.system.targets)
-        return lambda rows: Block(
-            some.along(some.design(part, rows)), some.targets(part, rows, levels), None
-        )
+    def blocks(run: slice) -> Callable[[slice], Block]:
+        levels = spectrum.sample.origin(run)
+        return lambda rows: Block(spectrum.along(test, rows), test.targets(rows, run, levels), None)
 
     return _sweep(spectrum, test, -spectrum.kept(alphas), blocks, residuals)
 
 
 def leave_one_out(spectrum: Spectrum, alphas: Array, residuals: Array | None = None) -> Array:
     """The same for each of the spectrum's own rows, predicted from all the others."""
-    system, backend, xp = spectrum.system, spectrum.system.backend, spectrum.system.backend.xp
-    problem, count, outside = system.problem, system.shape[1], spectrum.outside
-    assert isinstance(problem, Regression)
+    sample, backend, xp = spectrum.sample, spectrum.sample.backend, spectrum.sample.backend.xp
+    count, outside = sample.count, spectrum.outside
     if count < 2:
         raise InputError("Leave-one-out needs two rows or more, but there is 1 sample.")
+    spectrum.keep_coordinates()
+    smallest, sound = int(alphas.argmin()), xp.empty(count, bool)
     if outside is None:
-        gains, rest = -spectrum.kept(alphas), xp.broadcast_to(xp.ones(1), (count, 1))
+        gains = -spectrum.kept(alphas)
     else:
         # U is square, so summing what the fit gives up avoids all cancellation.
-        values = spectrum.values[:, None]
-        least = xp.concatenate([spectrum.values, xp.ones(1)]).min()
-        gains = 1 / (1 + (values / xp.maximum(xp.sqrt(alphas), LEAST_ROOT * least)) ** 2)
-        rest = (outside * outside).sum(axis=1, keepdims=True)
-        outside, rest = outside * (rest > OUTSIDE_NOISE), rest * (rest > OUTSIDE_NOISE)
-    exact_scale = xp.concatenate([gains, xp.zeros((1, len(alphas)))]).max(axis=0)
-    doubtful, smallest = xp.zeros(count, bool), int(alphas.argmin())
+        least = xp.minimum(spectrum.values.min(), 1.0) if len(spectrum.values) else 1.0
+        ratios = spectrum.values[:, None] / xp.maximum(xp.sqrt(alphas), LEAST_ROOT * least)
+        gains = 1 / (1 + ratios * ratios)
+        rest, floor = xp.zeros(count), LEAST_SLACK * (gains.max(axis=0) if len(gains) else 0.0)
+        if outside.size:
+            rest = (outside * outside).sum(axis=1)
+            outside, rest = outside * (rest > OUTSIDE_NOISE)[:, None], rest * (rest > OUTSIDE_NOISE)
 
     def factors(basis: Array, rows: slice) -> Array:
         """One over one minus the leverages; zero for the rows that need a refit."""
-        slack = (basis * basis) @ gains
-        slack += rest[rows]
+        slack, beyond = (gains.T @ (basis * basis).T).T, 1.0 if outside is None else rest[rows]
         if outside is None:
-            sound = slack[:, smallest] > LEAST_SLACK
+            sound[rows] = slack[:, smallest] > LEAST_SLACK - 1
         else:
-            sound = (slack > LEAST_SLACK * xp.where(rest[rows] > 0, 1.0, exact_scale)).all(axis=1)
-        doubtful[rows] = ~sound
-        slack += xp.where(sound, 0.0, xp.inf)[:, None]
+            own = xp.where(beyond[:, None] > 0, LEAST_SLACK - beyond[:, None], floor)
+            sound[rows] = (slack > own).all(axis=1)
+        slack += xp.where(sound[rows], beyond, xp.inf)[:, None]
         return xp.reciprocal(slack, out=slack)
 
     # Where U is kept for many runs of targets, these are worth keeping too.
-    known = None
-    if spectrum.left is not None and count * len(alphas) <= block_elements(backend):
+    known, many = None, sample.shape[3] > LEAST_MIXED_TARGETS
+    if many and spectrum.left is not None and count * len(alphas) <= block_elements(backend):
         runs = cut(count, max(LEAST_TILE_ROWS, backend.tile_elements // max(1, len(gains))))
         known = xp.concatenate(backend.each(lambda at: factors(spectrum.basis(at), at), runs))
 
-    def blocks(some: Spectrum) -> Callable[[slice], Block]:
-        levels, missed = some.levels(), None
+    def blocks(run: slice) -> Callable[[slice], Block]:
+        levels, missed = sample.origin(run), None
         if outside is not None and outside.size:
-            missed = outside.T @ some.targets(some.system, slice(0, count), levels)
+            missed = outside.T @ sample.targets(sample.every, run, levels)
 
         def block(rows: slice) -> Block:
-            basis = some.basis(rows)
+            basis = spectrum.basis(rows)
             if outside is None:
-                base = some.targets(some.system, rows, levels)
+                base = sample.targets(rows, run, levels)
             else:
                 base = None if missed is None else outside[rows] @ missed
             return Block(basis, base, factors(basis, rows) if known is None else known[rows])
 
         return block
 
-    sums = _sweep(spectrum, system, gains, blocks, residuals)
-    for row in backend.nonzero(doubtful).tolist():
-        rows = positions(row_numbers(system, slice(0, count)), xp)
-        others = decompose(problem.system(xp.concatenate([rows[:row], rows[row + 1 :]])))
-        sums += held_out(others, problem.system(rows[row : row + 1]), alphas, residuals)
+    sums = _sweep(spectrum, sample, gains, blocks, residuals)
+    for row in backend.nonzero(~sound).tolist():
+        rows = positions(sample.numbers(sample.every), xp)
+        others = decompose(Sample(sample.problem, xp.concatenate([rows[:row], rows[row + 1 :]])))
+        sums += held_out(others, Sample(sample.problem, rows[row : row + 1]), alphas, residuals)
     return sums
 
 
 def _sweep(
     spectrum: Spectrum,
-    scored: System,
+    scored: Sample,
     gains: Array,
-    blocks: Callable[[Spectrum], Callable[[slice], Block]],
+    blocks: Callable[[slice], Callable[[slice], Block]],
     residuals: Array | None,
 ) -> Array:
     """Sum the squared residuals over tiles of `scored`, a run of targets at a time."""
     backend, xp, (rank, penalties) = scored.backend, scored.backend.xp, gains.shape
-    gains, mixing = _compressed(spectrum, gains)
-    width = gains.shape[1]
+    gains, mixing = _compressed(spectrum, scored, gains)
     sums = xp.empty((penalties, scored.shape[3]))
 
     def work(run: slice) -> None:
-        some, targets = spectrum.with_targets(run), length(run)
-        block = blocks(some)
-        gained = (gains[:, :, None] * some.coordinates()[:, None, :]).reshape(rank, width * targets)
+        block, targets = blocks(run), length(run)
+        gained = gains[:, :, None] * spectrum.coordinates(run)[:, None, :]
 
-        def squares(rows: slice) -> tuple[Array]:
-            basis, base, factors = block(rows)
-            errors = (basis @ gained).reshape(len(basis), width, targets)
-            if mixing is not None:
-                errors = xp.matmul(mixing, errors)
-            if base is not None:
-                errors += base[:, None, :]
-            if factors is not None:
-                errors *= factors[:, :, None]
+        def squares(rows: slice) -> Array:
+            if mixing is None:
+                errors = _errors(block(rows), gained)
+            else:
+                errors = _mixed_errors(xp, block(rows), gained, mixing)
             if residuals is not None:
-                residuals[row_numbers(scored, rows), :, run] = errors
-            return (backend.squares(errors.reshape(1, len(basis), penalties * targets)),)
+                residuals[scored.numbers(rows), :, run] = errors
+            return backend.squares(errors.reshape(1, len(errors), penalties * targets))
 
-        fitting = backend.tile_elements // (penalties * targets + scored.shape[2])
-        runs = cut(scored.shape[1], max(fitting, LEAST_TILE_ROWS, min(rank, 1024) // 2))
-        sums[:, run] = scored.total(squares, runs)[0].reshape(penalties, targets)
+        fitting = TILES * backend.tile_elements // (penalties * (targets + 1) + scored.shape[2])
+        runs = cut(scored.count, max(fitting, LEAST_TILE_ROWS, min(rank, 1024) // 2))
+        sums[:, run] = backend.fold(squares, runs, add).reshape(penalties, targets)
 
     backend.each(work, spectrum.target_runs(penalties))
     return sums
 
 
-def _compressed(spectrum: Spectrum, gains: Array) -> tuple[Array, Array | None]:
-    """Fewer gains (r, q), and the mixing (penalties, q) that restores the rest, if that pays."""
-    system, xp, (rank, penalties) = spectrum.system, spectrum.system.backend.xp, gains.shape
-    values = spectrum.values[int(system.problem.intercept) :]
-    if system.shape[3] < LEAST_MIXED_TARGETS or rank <= MIXING_COST * penalties:
+def _errors(block: Block, gained: Array) -> Array:
+    """(t, penalties, k), from the gains times the coordinates, (r, penalties, k)."""
+    (basis, base, factors), (rank, penalties, targets) = block, gained.shape
+    gained = gained.reshape(rank, penalties * targets)
+    errors = (gained.T @ basis.T).T if targets < SHORT_AXIS else basis @ gained
+    errors = errors.reshape(len(basis), penalties, targets)
+    if base is not None:
+        errors += base[:, None, :]
+    if factors is not None:
+        errors *= factors[:, :, None]
+    return errors
+
+
+def _mixed_errors(xp: Any, block: Block, gained: Array, mixing: Array) -> Array:
+    """The same from q gains. One product for each row mixes them, adds the base and scales."""
+    (basis, base, factors), (rank, width, targets) = block, gained.shape
+    parts = xp.empty((len(basis), (width + (base is not None)) * targets))
+    xp.matmul(basis, gained.reshape(rank, width * targets), out=parts[:, : width * targets])
+    if base is not None:
+        parts[:, width * targets :] = base
+    parts = parts.reshape(len(basis), -1, targets)
+    mixing = mixing[:, : parts.shape[1]]
+    return xp.matmul(mixing if factors is None else mixing * factors[:, :, None], parts)
+
+
+def _compressed(spectrum: Spectrum, scored: Sample, gains: Array) -> tuple[Array, Array | None]:
+    """Fewer gains (r, q), if that pays, and what restores the rest: (penalties, q), then ones."""
+    problem, xp, (_, rows, _, targets) = scored.problem, scored.backend.xp, scored.shape
+    values, penalties = spectrum.values[int(problem.intercept) :], gains.shape[1]
+    if targets < LEAST_MIXED_TARGETS or not len(values):
         return gains, None
-    if values[0] > MIXING_RANGE * values[-1]:
+    if rows * targets * penalties < LEAST_MIXED_RESIDUALS or values[0] > MIXING_RANGE * values[-1]:
         return gains, None
     sizes = xp.abs(gains).max(axis=0)
-    left, strengths, right = (part[0] for part in system.backend.svd((gains / sizes)[None]))
-    tolerance = MIXING_TOLERANCE[system.problem.dtype.itemsize]
-    count = int((strengths > tolerance * strengths[0]).sum())
-    if count * (rank + MIXING_COST * penalties) >= rank * penalties:
+    left, strengths, right = (part[0] for part in scored.backend.svd((gains / sizes)[None]))
+    count = int((strengths > MIXING_TOLERANCE[problem.dtype.itemsize] * strengths[0]).sum())
+    if count >= penalties:
         return gains, None
-    return left[:, :count] * strengths[:count], right[:count].T * sizes[:, None]
+    mixing = xp.concatenate([right[:count].T * sizes[:, None], xp.ones((penalties, 1))], axis=1)
+    return left[:, :count] * strengths[:count], mixing

@@ -7,11 +7,9 @@ import numpy as np
 
 from gpulsq.backend.protocol import Array
 from gpulsq.operand import cut, positions
-from gpulsq.regression.ridge.data import Regression, read_targets, row_numbers, splits
-from gpulsq.regression.ridge.fixed import coefficients
+from gpulsq.regression.ridge.data import Regression, Sample, splits
 from gpulsq.regression.ridge.scores import held_out, leave_one_out
-from gpulsq.regression.ridge.spectrum import decompose
-from gpulsq.solvers.system import System
+from gpulsq.regression.ridge.spectrum import decompose, for_coefficients
 
 # From y and predictions, both (n, k), and any weights, on the host: one score, or k of them.
 Score: TypeAlias = Callable[[np.ndarray, np.ndarray, Any], list[float]]
@@ -23,19 +21,19 @@ class Search:
     def __init__(self, problem: Regression, alphas: np.ndarray, score: Score | None) -> None:
         self.problem, self.score = problem, score
         self.backend, self.alphas = problem.backend, problem.backend.xp.asarray(alphas)
-        self.spectrum = decompose(problem.system(problem.present()))
+        self.spectrum = decompose(problem.sample())
 
     def solve(self, alphas: np.ndarray) -> tuple[Array, Array]:
-        return coefficients(self.spectrum, self.backend.xp.asarray(alphas))
+        return for_coefficients(self.spectrum).solve(self.backend.xp.asarray(alphas))
 
     def leave_one_out(self, store: bool) -> tuple[np.ndarray, Array | None]:
         """Also, if `store`, each row's squared errors, or its predictions if there is a `score`."""
-        problem, system = self.problem, self.spectrum.system
+        problem = self.problem
         results = self._room() if store or self.score else None
         sums = leave_one_out(self.spectrum, self.alphas, results)
         problem.require_finite(sums)
         if self.score:
-            scores = self._scored(system, results)
+            scores = self._scored(self.spectrum.sample, results)
         else:
             scores = self.backend.to_host(sums) / -problem.rows
         if not store or results is None:
@@ -49,9 +47,8 @@ class Search:
         """The mean over the folds of `score`, or of R^2."""
         problem, xp = self.problem, self.backend.xp
         residuals, total, count = self._room() if self.score else None, 0.0, 0
-        for train, test in splits(problem, cv):
-            scored, fitted = problem.system(test), decompose(problem.system(train))
-            sums = held_out(fitted, scored, self.alphas, residuals)
+        for train, scored in splits(problem, cv):
+            sums = held_out(decompose(train), scored, self.alphas, residuals)
             problem.require_finite(sums)
             if self.score:
                 scores = self._scored(scored, residuals)
@@ -66,29 +63,30 @@ class Search:
         _, rows, _, targets = self.problem.source.shape
         return self.backend.xp.zeros((rows, len(self.alphas), targets))
 
-    def _scored(self, system: System, residuals: Array) -> np.ndarray:
-        """Turns the system's rows of `residuals` into predictions, and scores them."""
+    def _scored(self, sample: Sample, residuals: Array) -> np.ndarray:
+        """Turns the sample's rows of `residuals` into predictions, and scores them."""
         assert self.score is not None
-        xp, to_host, every = self.backend.xp, self.backend.to_host, slice(0, system.shape[1])
-        rows, (y, weights) = positions(row_numbers(system, every), xp), read_targets(system, every)
-        roots = 1.0 if weights is None else xp.sqrt(weights[0])
-        truth, weights = to_host(y[0]), None if weights is None else to_host(weights[0, :, 0])
+        xp, to_host, weights = self.backend.xp, self.backend.to_host, sample.weights
+        rows = positions(sample.numbers(sample.every), xp)
+        y = sample.y(sample.every, slice(0, sample.shape[3]))
+        roots = 1.0 if weights is None else xp.sqrt(weights)[:, None]
+        truth, weights = to_host(y), None if weights is None else to_host(weights)
         scores = []
         for at in range(len(self.alphas)):
-            residuals[rows, at] = predictions = y[0] - residuals[rows, at] / roots
+            residuals[rows, at] = predictions = y - residuals[rows, at] / roots
             scores.append(self.score(truth, to_host(predictions), weights))
         return np.array(scores, float)
 
 
-def _spread(system: System) -> Array:
+def _spread(sample: Sample) -> Array:
     """Each target's weighted sum of squares about its mean."""
-    backend, (_, rows, _, targets) = system.backend, system.shape
+    backend, (_, rows, _, targets) = sample.backend, sample.shape
+    weights = backend.xp.ones(rows) if sample.weights is None else sample.weights
 
     def work(run: slice) -> Array:
-        y, weights = read_targets(system.with_targets(run), slice(0, rows))
-        weights = backend.xp.ones((1, rows, 1)) if weights is None else weights
-        y = y - y[:, :1]
-        y -= backend.inner(weights, y) / weights.sum()
-        return backend.inner(weights, y * y)[0, 0]
+        y = sample.y(sample.every, run)
+        y = y - y[:1]
+        y -= weights @ y / weights.sum()
+        return weights @ (y * y)
 
     return backend.xp.concatenate(backend.each(work, cut(targets, backend.tile_elements // rows)))

@@ -5,14 +5,14 @@ more direction, with s infinite.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from operator import add
 
 from gpulsq import thresholds
 from gpulsq.backend.protocol import Array, Backend, Tile
 from gpulsq.operand import Index, cut
 from gpulsq.regression.ridge.centring import Centring
-from gpulsq.regression.ridge.data import read_columns, read_targets, unscaled, weights_of
+from gpulsq.regression.ridge.data import Sample
 from gpulsq.regression.ridge.svd import (
     RESOLVED_SHARE,
     complement,
@@ -20,8 +20,7 @@ from gpulsq.regression.ridge.svd import (
     gram_eigen,
     long_runs,
 )
-from gpulsq.result import Method
-from gpulsq.solvers import auto, ladder, normal, survey
+from gpulsq.solvers import auto, ladder, normal
 from gpulsq.solvers.factorization import accurate, largest_eigenvalue
 from gpulsq.solvers.system import System
 from gpulsq.source import Source
@@ -31,6 +30,7 @@ from gpulsq.source import Source
 LEAST_BLOCK = 1 << 21
 KEPT_BLOCKS = 4  # a tall U up to this size is stored; a larger one is rebuilt from each tile of X
 LEAST_TARGETS = 32
+LEAST_TILE_ROWS = 512
 LEAST_DEPTH = 1024  # a low rank counts as this, so that tiles of residuals stay in cache
 # The blur in a wide design's null space is eps times the square of the range of s. Removing it
 # takes d^3 work.
@@ -41,106 +41,97 @@ def block_elements(backend: Backend) -> int:
     return max(LEAST_BLOCK, backend.tile_elements)
 
 
-@dataclass(frozen=True)
-class Spectrum:
-    """For the rows of one system, with r directions. A is X after any column of ones."""
+def row_runs(sample: Sample, targets: int = 0) -> list[slice]:
+    """Tiles that fit in the cache, if that leaves them tall enough to repay a d x d result."""
+    columns = sample.shape[2]
+    fitting = sample.backend.tile_elements // (columns + targets)
+    return cut(sample.count, max(fitting, LEAST_TILE_ROWS, 4 * columns))
 
-    system: System
+
+@dataclass
+class Spectrum:
+    """For one sample, with r directions. A is X - origin, after any column of ones."""
+
+    sample: Sample
     values: Array  # (r,): s
-    directions: Array  # (columns, r): takes the rows of A - shift to those of U
-    shift: Array | None  # (columns,): exact to subtract, unlike the mean; zero for the ones
-    anchor: int  # the heaviest row
+    directions: Array  # (columns, r): takes the rows of A to those of U
+    origin: Array | None  # (d,): exact to subtract, unlike the mean
     left: Array | None = None  # (n, r): U, where it is stored
     polish: Array | None = None  # (r, r): makes U orthonormal where X is ill-conditioned
     outside: Array | None = None  # (n, n - r): the rest of the basis, for a wide design
     rotation: Array | None = None  # (r, r): a second factor of `directions`, not multiplied out
-
-    def with_targets(self, targets: Index) -> "Spectrum":
-        return replace(self, system=self.system.with_targets(targets))
+    known: Array | None = None  # (r, k): U'y, where it is stored
 
     def target_runs(self, width: int = 1) -> list[slice]:
         """Runs of targets whose coordinates, `width` times over, fill a block."""
-        _, _, columns, targets = self.system.shape
+        _, _, columns, targets = self.sample.shape
         rank = max(1, len(self.values))
-        most = block_elements(self.system.backend) // max(max(rank, LEAST_DEPTH) * width, columns)
+        most = block_elements(self.sample.backend) // max(max(rank, LEAST_DEPTH) * width, columns)
         # Rebuilding U must cost less than using it.
         return cut(targets, max(most, LEAST_TARGETS, (self.left is None) * 4 * rank // width))
 
-    def levels(self) -> Array | float:
-        """What is taken off the targets first, so that an offset costs them no digits."""
-        if not self.system.problem.intercept:
-            return 0.0
-        return self.system.tile(slice(self.anchor, self.anchor + 1)).b[0]
-
-    def design(self, system: System, rows: slice) -> Array:
-        """Rows of any system, shifted and weighted."""
-        a, _, weights = system.without_targets().tile(rows)
-        return _weighted(system, a[0] if self.shift is None else a[0] - self.shift, weights)
-
-    def targets(self, system: System, rows: slice, levels: Array | float) -> Array:
-        b, weights = read_targets(system, rows)
-        return _weighted(system, b[0] - levels, weights)
-
-    def along(self, design: Array) -> Array:
-        """Rows of `design`, in the coordinates of U."""
-        found = design @ self.directions
+    def along(self, sample: Sample, rows: slice) -> Array:
+        """Weighted rows of any sample, in the coordinates of U."""
+        found = (self.directions.T @ sample.design(rows, self.origin).T).T
         return found if self.rotation is None else found @ self.rotation
 
     def basis(self, rows: slice) -> Array:
         """Rows of U."""
         if self.left is not None:
             return self.left[rows]
-        rough = self.along(self.design(self.system, rows))
+        rough = self.along(self.sample, rows)
         return rough if self.polish is None else rough @ self.polish
 
-    def coordinates(self) -> Array:
-        """U'y, (r, k)."""
-        system, levels = self.system, self.levels()
+    def coordinates(self, targets: slice) -> Array:
+        """U'(y - its origin): (r, targets)."""
+        if self.known is not None:
+            return self.known[:, targets]
+        sample, levels = self.sample, self.sample.origin(targets)
         plain = self.left is None and self.polish is None
 
-        def work(rows: slice) -> tuple[Array]:
-            basis = self.design(system, rows) if plain else self.basis(rows)
-            return (system.backend.inner(basis[None], self.targets(system, rows, levels)[None])[0],)
+        def work(rows: slice) -> Array:
+            basis = sample.design(rows, self.origin) if plain else self.basis(rows)
+            return sample.backend.inner(basis[None], sample.targets(rows, targets, levels)[None])[0]
 
         # The polish corrects U as it was rounded, so the tiles must be the same ones.
-        (found,) = system.total(work, None if self.polish is None else self.polished_runs())
+        runs = row_runs(sample, 0 if self.polish is not None else targets.stop - targets.start)
+        found = sample.backend.fold(work, runs, add)
         return self.directions.T @ found if plain else found
 
-    def polished_runs(self) -> list[slice]:
-        return self.system.without_targets().factor_runs()
+    def keep_coordinates(self) -> None:
+        """For a spectrum that serves more than once, if they are of bounded size."""
+        backend, targets = self.sample.backend, self.sample.shape[3]
+        if self.known is None and len(self.values) * targets <= block_elements(backend):
+            parts = backend.each(self.coordinates, self.target_runs())
+            self.known = parts[0] if len(parts) == 1 else backend.xp.concatenate(parts, axis=1)
 
     def kept(self, alphas: Array) -> Array:
         """The share of each coordinate that each penalty keeps: (r, penalties)."""
-        return 1 / (1 + (self.system.backend.xp.sqrt(alphas) / self.values[:, None]) ** 2)
+        ratios = self.sample.backend.xp.sqrt(alphas) / self.values[:, None]
+        return 1 / (1 + ratios * ratios)
 
     def solve(self, alphas: Array) -> tuple[Array, Array]:
-        """The coefficients (d, k) and the intercepts (k,), for a penalty for each target."""
-        problem, xp = self.system.problem, self.system.backend.xp
-        first, targets = int(problem.intercept), self.system.shape[3]
+        """The coefficients (d, k) and intercepts (k,), for one penalty or one for each target."""
+        sample, problem, xp = self.sample, self.sample.problem, self.sample.backend.xp
+        first, targets = int(problem.intercept), sample.shape[3]
         coef = xp.empty((problem.columns - first, targets), problem.dtype)
-        intercept = xp.zeros(targets, problem.dtype)
+        intercept, checks = xp.zeros(targets, problem.dtype), xp.empty((1, targets))
 
         def work(run: slice) -> None:
-            some = self.with_targets(run)
-            x = some.coordinates() * self.kept(alphas[run])
+            x = self.coordinates(run) * self.kept(alphas if len(alphas) == 1 else alphas[run])
             x = self.directions @ (x if self.rotation is None else self.rotation @ x)
             coef[:, run] = x[first:]
             if first:
-                moved = 0.0 if self.shift is None else self.shift @ x
-                intercept[run] = (some.levels() + (x[:1] - moved))[0]
+                intercept[run] = sample.origin(run) + (x[0] - self.origin @ x[1:])
+            checks[0, run] = xp.zeros(len(coef), coef.dtype) @ coef[:, run] + intercept[run]
 
         problem.backend.each(work, self.target_runs())
+        problem.require_finite(checks)
         return coef, intercept
 
 
-def _weighted(system: System, block: Array, weights: Array | None) -> Array:
-    return block if weights is None else block * system.backend.xp.sqrt(weights[0])
-
-
-def decompose(system: System) -> Spectrum:
-    """`system` must have no row of weight zero."""
-    _, rows, columns, _ = system.shape
-    return _tall(system) if rows > columns else _wide(system)
+def decompose(sample: Sample) -> Spectrum:
+    return _tall(sample) if sample.count > sample.shape[2] else _wide(sample)
 
 
 def for_coefficients(spectrum: Spectrum) -> Spectrum:
@@ -149,39 +140,95 @@ def for_coefficients(spectrum: Spectrum) -> Spectrum:
     Rounding in dependent columns competes with columns that are far smaller. That moves the
     coefficients along the null space, which no prediction sees.
     """
-    system = spectrum.system
-    values = spectrum.values[int(system.problem.intercept) :]
-    affordable = system.shape[2] <= NULL_SPACE_COLUMNS
+    sample = spectrum.sample
+    values = spectrum.values[int(sample.problem.intercept) :]
+    affordable = sample.shape[2] <= NULL_SPACE_COLUMNS
     if spectrum.outside is None or not affordable or not len(values):
         return spectrum
-    return _tall(system) if values[0] > NULL_SPACE_RANGE * values[-1] else spectrum
+    return _tall(sample) if values[0] > NULL_SPACE_RANGE * values[-1] else spectrum
 
 
-def _tall(system: System) -> Spectrum:
-    """From the small triangular factor, so that X is never copied."""
-    backend, xp, first = system.backend, system.backend.xp, int(system.problem.intercept)
-    ((design, factorization, _),) = auto.factorize(system.without_targets())
-    weights, columns = weights_of(system), system.shape[2]
-    anchor = 0 if weights is None else int(weights.argmax())
-    if not factorization.rank:
-        nothing = xp.zeros((columns, 0))
-        return Spectrum(system, xp.zeros(0), nothing, None, anchor)
+def _tall(sample: Sample) -> Spectrum:
+    """From a small square matrix, so that X is never copied."""
+    backend, xp, (_, _, columns, targets) = sample.backend, sample.backend.xp, sample.shape
+    few = slice(0, targets if targets <= LEAST_TARGETS else 0)  # these share the pass
+    origin, levels, runs = sample.origin(), sample.origin(few), row_runs(sample, few.stop)
+    designs = []
 
-    shift = span = None
-    rough = bool(factorization.gain[0] > thresholds.GRAM_ALONE_GAIN_LIMIT)
-    if factorization.method == Method.NORMAL and not rough:
-        upper = backend.invert_upper(factorization.inverse)
+    def work(rows: slice) -> Array:
+        design = sample.design(rows, origin)[None]
+        designs.extend(design[: len(runs) == 1])
+        cross = backend.inner(design, sample.targets(rows, few, levels)[None])
+        return xp.concatenate([backend.gram(design), cross], axis=2)[0]
+
+    sums = backend.fold(work, runs, add)
+    means = None if origin is None else sums[0, 1:columns] / sums[0, 0]
+    found, rough = _from_gram(sample, sums[:, :columns], origin, means), False
+    if found is None:
+        found, rough = _from_rows(sample, None if origin is None else origin + means)
     else:
-        if factorization.null is not None:
-            # Any penalty keeps the coefficients orthogonal to the null space.
-            units = 1.0 if design.a_scale is None else design.a_scale[0, :, None]
-            span = xp.zeros((columns, factorization.rank))
-            span[0, 0] = first
-            span[first:, first:] = complement(backend, (factorization.null[0] * units)[first:])
-        shift = _means(unscaled(design)) if first else None
-        reduced = System.whole(system.problem, _Reduced(unscaled(design), shift, span))
-        design, upper, rough = _triangle(reduced)
-    upper = (upper if design.a_scale is None else upper / design.a_scale[:, None, :])[0]
+        found.left = (found.directions.T @ designs[0].T).T if designs else None
+        found.known = found.directions.T @ sums[:, columns:] if few.stop == targets else None
+    if rough:
+        # Cholesky QR from the large directions down moves each by no more than its own error.
+        gram = backend.fold(lambda at: backend.gram(found.basis(at)[None]), row_runs(sample), add)
+        found.polish = backend.inverse_cholesky(gram)[0]
+    fits = sample.count * len(found.values) <= KEPT_BLOCKS * block_elements(backend)
+    if found.left is None and fits and (rough or not few.stop):
+        left = xp.empty((sample.count, len(found.values)))
+
+        def fill(rows: slice) -> None:
+            left[rows] = found.basis(rows)
+
+        backend.each(fill, row_runs(sample))
+        found.left, found.polish = left, None
+    return found
+
+
+def _from_gram(
+    sample: Sample, gram: Array, origin: Array | None, means: Array | None
+) -> Spectrum | None:
+    """From A'A alone, if that is well conditioned: as it stands, or once its columns are scaled."""
+    backend, xp, first = sample.backend, sample.backend.xp, int(origin is not None)
+    centred, squares, level = gram, gram.diagonal()[first:], 0.0
+    if origin is not None:
+        centred, centre = gram[1:, 1:] - means[:, None] * gram[0, 1:], origin + means
+        level = 2 * gram[0, 0] * (centre @ centre)
+    least, most = squares.min(), squares.max()
+    if not thresholds.SMALLEST_SQUARE <= least <= most <= thresholds.LARGEST_SQUARE:
+        return None
+    eigen = gram_eigen(backend, centred[None]) if least >= RESOLVED_SHARE * most else None
+    if eigen is not None and _is_resolved(sample, eigen[0], max(most, eigen[0][0]), level):
+        vectors, values = eigen[1], xp.sqrt(eigen[0])
+    else:
+        norms = xp.sqrt(squares)[None]
+        found, _ = normal.cholesky(backend, normal.Gram.of(backend, centred[None], norms), norms)
+        # The rank rule scales the columns before they are centred, which shrinks them this much.
+        shrunk = 1.0 if origin is None else 1 + 2 * gram[0, 0] * (centre**2 / squares).sum()
+        noise = thresholds.KAPPA_MARGIN**2 * sample.problem.cutoff**2 * len(gram) * shrunk
+        if not found.gain[0] <= min(thresholds.GRAM_ALONE_GAIN_LIMIT, 1 / noise):
+            return None
+        vectors, values, _, _ = graded_svd(backend, backend.invert_upper(found.inverse)[0].T)
+    directions = vectors / values
+    if origin is not None:
+        values, directions = _with_intercept(backend, values, directions, means, gram[0, 0] ** 0.5)
+    return Spectrum(sample, values, directions, origin)
+
+
+def _from_rows(sample: Sample, origin: Array | None) -> tuple[Spectrum, bool]:
+    """With the solver's rank and a triangular factor; and whether that is ill-conditioned."""
+    backend, xp, first = sample.backend, sample.backend.xp, int(origin is not None)
+    ((design, factorization, _),) = auto.factorize(sample.system().without_targets())
+    columns, span = sample.shape[2], None
+    if not factorization.rank:
+        return Spectrum(sample, xp.zeros(0), xp.zeros((columns, 0)), origin), False
+    if factorization.null is not None:
+        # Any penalty keeps the coefficients orthogonal to the null space.
+        units = 1.0 if design.a_scale is None else design.a_scale[0, :, None]
+        span = xp.zeros((columns, factorization.rank))
+        span[0, 0] = first
+        span[first:, first:] = complement(backend, (factorization.null[0] * units)[first:])
+    upper, rough = _triangle(System.whole(sample.problem, _Reduced(sample, origin, span)))
 
     # With the ones first, the rest of the triangle is that of the centred X.
     vectors, values, _, _ = graded_svd(backend, upper[first:, first:].T)
@@ -190,148 +237,124 @@ def _tall(system: System) -> Spectrum:
         values, directions = _with_intercept(
             backend, values, directions, upper[0, 1:] / upper[0, 0], upper[0, 0]
         )
-    directions = directions if span is None else span @ directions
-    found = Spectrum(system, values, directions, shift, anchor)
-    stored = system.shape[1] * len(values) <= KEPT_BLOCKS * block_elements(backend)
-    runs = found.polished_runs()
-    if rough:
-        # Cholesky QR from the large directions down moves each by no more than its own error.
-        (gram,) = system.total(lambda rows: (backend.gram(found.basis(rows)[None]),), runs)
-        found = replace(found, polish=backend.inverse_cholesky(gram)[0])
-    if stored and (rough or len(found.target_runs(LEAST_TARGETS)) > 1):
-        left = xp.empty((system.shape[1], len(values)))
-
-        def fill(rows: slice) -> None:
-            left[rows] = found.basis(rows)
-
-        backend.each(fill, runs)
-        return replace(found, left=left, polish=None)
-    return found
+    return Spectrum(sample, values, directions if span is None else span @ directions, origin), rough
 
 
 def _with_intercept(
     backend: Backend, values: Array, directions: Array, means: Array, norm: Array
 ) -> tuple[Array, Array]:
-    """`means` are those of X - shift, and `norm` is that of the weighted ones."""
+    """`means` are those of X - origin, and `norm` is that of the weighted ones."""
     xp = backend.xp
-    whole = xp.zeros((len(directions) + 1, len(values) + 1))
+    whole, every = xp.zeros((len(directions) + 1, len(values) + 1)), xp.empty(len(values) + 1)
     whole[0, 0], whole[0, 1:], whole[1:, 1:] = 1 / norm, -(means @ directions), directions
-    return xp.concatenate([xp.full(1, xp.inf), values]), whole
-
-
-def _means(design: System) -> Array:
-    def work(rows: slice) -> tuple[Array]:
-        a, _, weights = design.tile(rows)
-        return (design.backend.inner(a[:, :, :1] if weights is None else weights, a)[0, 0],)
-
-    (sums,) = design.total(work)
-    means = sums / sums[0]
-    means[0] = 0
-    return means
+    every[0], every[1:] = xp.inf, values
+    return every, whole
 
 
 class _Reduced(Source):
-    """(A - shift) @ span: of full rank, and without the offsets' ill-conditioning."""
+    """A @ span, weighted: of full rank, and without the offsets' ill-conditioning."""
 
-    def __init__(self, design: System, shift: Array | None, span: Array | None) -> None:
-        self.design, self.shift, self.span = design, shift, span
-        self.shape = (*design.shape[:2], design.shape[2] if span is None else span.shape[1], 0)
+    def __init__(self, sample: Sample, origin: Array | None, span: Array | None) -> None:
+        self.sample, self.origin, self.span = sample, origin, span
+        self.shape = (1, sample.count, sample.shape[2] if span is None else span.shape[1], 0)
 
     def read(self, members: Index, rows: slice, targets: Index) -> Tile:
-        a, b, weights = self.design.tile(rows)
-        a = a if self.shift is None else a - self.shift
-        return Tile(a if self.span is None else (a[0] @ self.span)[None], b, weights)
+        a = self.sample.design(rows, self.origin)
+        a = (a if self.span is None else a @ self.span)[None]
+        return Tile(a, a[:, :, :0], None)
 
 
-def _triangle(design: System) -> tuple[System, Array, bool]:
-    """The system in range, its R, and whether it is ill-conditioned."""
+def _triangle(design: System) -> tuple[Array, bool]:
+    """R, and whether it is ill-conditioned."""
     backend = design.backend
     design, gram = ladder.first_pass(design, use_gram=True)
     found, _ = normal.cholesky(backend, normal.Gram.of(backend, gram, design.norms), design.norms)
     gain = float(found.gain[0])
-    if not gain <= thresholds.PLAIN_PRODUCT_GAIN_LIMIT:
-        return design, design.triangle(), True
-    upper = backend.invert_upper(accurate(design, found).inverse)
-    return design, upper, gain > thresholds.GRAM_ALONE_GAIN_LIMIT
+    if gain <= thresholds.PLAIN_PRODUCT_GAIN_LIMIT:
+        upper = backend.invert_upper(accurate(design, found).inverse)[0]
+    else:
+        upper = design.triangle()[0]
+    rough = not gain <= thresholds.GRAM_ALONE_GAIN_LIMIT
+    return upper if design.a_scale is None else upper / design.a_scale, rough
 
 
-def _wide(system: System) -> Spectrum:
+def _wide(sample: Sample) -> Spectrum:
     """From the rows themselves, with U completed to a square."""
-    backend, xp, first = system.backend, system.backend.xp, int(system.problem.intercept)
-    _, rows, columns, targets = system.shape
-    centring = Centring.of(system) if first else None
-    centred, means, gram = _centred(system, centring)
-    rest, shift, level = centred[first:, first:], None, 0.0
+    backend, xp, first = sample.backend, sample.backend.xp, int(sample.problem.intercept)
+    _, rows, columns, targets = sample.shape
+    centring, origin = Centring(sample) if first else None, sample.origin()
+    centred, means, gram = _centred(sample, centring)
+    rest, level = centred[first:, first:], 0.0
     if centring is not None:
-        shift = system.without_targets().tile(slice(centring.anchor, centring.anchor + 1)).a[0, 0]
-        shift = shift * (xp.arange(columns) > 0)
-        level = (centring.norm * xp.abs(shift[1:] + means).max()) ** 2
-    eigen = gram_eigen(backend, gram) if survey.in_range(xp.trace(gram[0])) else None
+        level = (centring.norm * xp.abs(origin + means).max()) ** 2
+    size = float(gram[0].trace())
+    in_range = thresholds.SMALLEST_SQUARE <= size <= thresholds.LARGEST_SQUARE
+    eigen = gram_eigen(backend, gram) if in_range else None
     del gram
 
     rotation = None
-    if eigen is not None and _is_resolved(system, eigen[0], level):
+    if eigen is not None and _is_resolved(sample, eigen[0], eigen[0][0], level):
         # V = X'U / s. For few targets, applying its two factors costs less than their product.
         values, left, outside = xp.sqrt(eigen[0]), eigen[1], eigen[1][:, :0]
-        directions, rotation = centred.T, xp.eye(rows)
-        rotation[first:, first:] = left / eigen[0]
+        directions, rotation = centred.T, left / eigen[0]
         if centring is not None:
-            centred[0, 0], centred[1:, 0] = 1 / centring.norm, -(rest @ means)
-            values = xp.concatenate([xp.full(1, xp.inf), values])
+            centred[0, 0], centred[1:, 0] = 1.0, -(rest @ means)
+            nothing = xp.zeros(rows - 1)
+            values, rotation = _with_intercept(backend, values, rotation, nothing, centring.norm)
         if targets > columns:
             directions, rotation = directions @ rotation, None
     else:
         directions, values, left, outside = graded_svd(
-            backend, rest.T, _noise_test(system), eigen=eigen
+            backend, rest.T, _noise_test(sample), eigen=eigen
         )
         del centred, rest
         directions /= values
         if centring is not None:
             values, directions = _with_intercept(backend, values, directions, means, centring.norm)
     if centring is not None:
-        left = xp.concatenate([centring.roots[:, None], centring.restore(backend, left)], axis=1)
-        outside = centring.restore(backend, outside)
-    anchor = 0 if centring is None else centring.anchor
-    return Spectrum(system, values, directions, shift, anchor, left, None, outside, rotation)
+        left = centring.restore(left)
+        outside = centring.restore(outside)[:, 1:] if outside.shape[1] else left[:, :0]
+    return Spectrum(sample, values, directions, origin, left, None, outside, rotation)
 
 
-def _centred(system: System, centring: Centring | None) -> tuple[Array, Array, Array]:
+def _centred(sample: Sample, centring: Centring | None) -> tuple[Array, Array, Array]:
     """The weighted rows, as `Centring.apply` gives them, their means and their Gram matrix.
 
     Under a centring, the first row and column are left zero for the intercept.
     """
-    backend, xp, first = system.backend, system.backend.xp, int(centring is not None)
-    (_, rows, columns, _), weights = system.shape, weights_of(system)
-    centred, means = xp.zeros((rows, columns)), xp.zeros(columns - first)
-    rest = centred[first:, first:]
+    backend, xp, first = sample.backend, sample.backend.xp, int(centring is not None)
+    _, rows, columns, _ = sample.shape
+    by_column = sample.problem.inputs["A"].flags.f_contiguous
+    centred = xp.zeros((rows, columns), order="F" if by_column else "C")
+    rest, means = centred[first:, first:], xp.zeros(columns - first)
 
     def work(run: slice) -> Array:
-        block = read_columns(system, run)
+        block = sample.x(sample.every, run)
         if centring is not None:
-            block, means[run] = centring.apply(block)
-        elif weights is not None:
-            block = block * xp.sqrt(weights)[:, None]
-        rest[:, run] = block
-        return backend.gram(block.T[None])
+            means[run] = centring.apply(block, rest[:, run])
+        else:
+            weights = sample.weights
+            rest[:, run] = block if weights is None else block * xp.sqrt(weights)[:, None]
+        return backend.gram(rest[:, run].T[None])
 
     return centred, means, backend.fold(work, long_runs(backend, columns - first, rows), add)
 
 
-def _is_resolved(system: System, squares: Array, level: Array) -> bool:
-    """Whether the Gram matrix gives every direction accurately, and `_noise_test` passes all.
+def _is_resolved(sample: Sample, squares: Array, largest: Array, level: Array) -> bool:
+    """Whether a Gram matrix with these eigenvalues gives every direction, and none is noise.
 
-    No column's squared norm exceeds the largest of `squares` plus `level`.
+    It was rounded in proportion to `largest`. No column's squared norm exceeds that plus `level`.
     """
-    noise = system.problem.cutoff**2 * system.shape[2] * (squares[0] + level)
-    return bool((squares[-1] >= RESOLVED_SHARE * squares[0]) & (squares[-1] > noise))
+    noise = sample.problem.cutoff**2 * sample.shape[2] * (largest + level)
+    return bool((squares[-1] >= RESOLVED_SHARE * largest) & (squares[-1] > noise))
 
 
-def _noise_test(system: System) -> Callable[[Array], Array]:
+def _noise_test(sample: Sample) -> Callable[[Array], Array]:
     """The rank rule: X'u is judged with X's columns at unit norm before centring."""
-    backend, xp, first = system.backend, system.backend.xp, int(system.problem.intercept)
-    design, _ = ladder.first_pass(system.without_targets(), use_gram=False)  # names any NaN
+    backend, xp, first = sample.backend, sample.backend.xp, int(sample.problem.intercept)
+    design, _ = ladder.first_pass(sample.system().without_targets(), False)  # names any NaN
     norms = (design.norms if design.a_scale is None else design.norms / design.a_scale)[0]
-    a, _, weights = unscaled(design).tile(slice(0, system.shape[1]))
-    scaled = _weighted(system, a[0] / norms, weights)[None]
-    floor = system.problem.cutoff**2 * xp.fmax(largest_eigenvalue(backend, scaled, outer=True), 1)
+    scaled = sample.design(sample.every, None)[None]
+    scaled /= norms
+    floor = sample.problem.cutoff**2 * xp.fmax(largest_eigenvalue(backend, scaled, outer=True), 1)
     return lambda columns: backend.squares((columns / norms[first:, None])[None])[0] <= floor
