@@ -22,6 +22,7 @@ except ModuleNotFoundError as error:
 from gpulsq.backend.devices import as_array, backend_of, deliver
 from gpulsq.backend.protocol import Array
 from gpulsq.errors import InputError, InputTypeError, NonFiniteError
+from gpulsq.regression import frames
 from gpulsq.regression.arrays import on_host
 from gpulsq.regression.ridge import fixed
 from gpulsq.regression.ridge.data import Regression, penalties
@@ -33,8 +34,11 @@ __all__ = ["LinearRegression", "Ridge", "RidgeCV"]
 SOLVERS = ("auto", "svd", "cholesky", "lsqr", "sparse_cg", "sag", "saga", "lbfgs")
 
 
-def _numbers(value: Any, name: str, **shape: Any) -> Array:
+def _numbers(value: Any, name: str) -> Array:
     """An array, with scikit-learn's conversions and messages but none of its passes."""
+    ready = frames.plain(value)
+    if ready and ready.values.size and ready.values.ndim in (2, 2 if name == "X" else 1):
+        return ready.values
     if hasattr(value, "toarray"):
         raise InputTypeError(
             f"{name} is sparse, and gpulsq needs dense data. Pass {name}.toarray()."
@@ -48,7 +52,8 @@ def _numbers(value: Any, name: str, **shape: Any) -> Array:
     # Integers stay as they are: the solver converts them a tile at a time.
     numeric = isinstance(value, np.ndarray) and value.dtype.kind in "biu"
     dtype = None if numeric else (np.float64, np.float32)
-    return check_array(value, dtype=dtype, ensure_all_finite=False, input_name=name, **shape)
+    checks = {"ensure_all_finite": False, "ensure_2d": name == "X"}
+    return check_array(value, dtype=dtype, input_name=name, **checks)
 
 
 class _Linear(MultiOutputMixin, RegressorMixin, BaseEstimator):
@@ -57,23 +62,38 @@ class _Linear(MultiOutputMixin, RegressorMixin, BaseEstimator):
     coef_: Array
     intercept_: Array
 
-    def _problem(self, X: Any, y: Any, weights: Any, **options: Any) -> Regression:
+    def _inputs(self, X: Any, y: Any, weights: Any) -> tuple[Array, Array, Array | None]:
         if getattr(self, "positive", False):
             raise InputError(
                 "positive=True is not supported: gpulsq solves without constraints. Use "
                 f"sklearn.linear_model.{type(self).__name__} for that."
             )
-        if not isinstance(self.fit_intercept, bool | np.bool_):
+        if not isinstance(self.fit_intercept, (bool, np.bool_)):
             raise InputError(f"fit_intercept={self.fit_intercept!r} must be True or False.")
         array = _numbers(X, "X")
-        validate_data(self, X if hasattr(X, "columns") else array, y, skip_check_array=True)
-        y = _numbers(y, "y", ensure_2d=False)
+        self._note_features(X, array, y)
+        y = _beside(array, _numbers(y, "y"))
+        if weights is None:
+            return array, y, None
         if isinstance(weights, Real):
             weights = np.full(len(array), float(weights))
-        elif weights is not None:
-            weights = _numbers(weights, "sample_weight", ensure_2d=False)
-        y, weights = (_beside(array, part) for part in (y, weights))
-        return Regression(array, y, weights, self.fit_intercept, self.device, **options)
+        return array, y, _beside(array, _numbers(weights, "sample_weight"))
+
+    def _note_features(self, X: Any, array: Array, y: Any) -> None:
+        """What `validate_data` would record, where that is plain. It takes longer than a small fit."""
+        columns = getattr(X, "columns", None)
+        names = None if columns is None else np.array(columns, object)
+        if y is None or array.ndim != 2 or (names is not None and set(map(type, names)) != {str}):
+            validate_data(self, array if names is None else X, y, skip_check_array=True)
+            return
+        self.n_features_in_ = array.shape[1]
+        if names is None:
+            vars(self).pop("feature_names_in_", None)
+        else:
+            self.feature_names_in_ = names
+
+    def _problem(self, X: Any, y: Any, weights: Any, **options: Any) -> Regression:
+        return Regression(*self._inputs(X, y, weights), self.fit_intercept, self.device, **options)
 
     def _keep(self, problem: Regression, coef: Array, intercept: Array, flat: bool) -> None:
         dtype = np.float32 if problem.inputs["A"].dtype == np.float32 else np.float64
@@ -102,9 +122,9 @@ class _Linear(MultiOutputMixin, RegressorMixin, BaseEstimator):
         return r2_score(on_host(y), on_host(self.predict(X)), sample_weight=weights)
 
 
-def _beside(X: Array, array: Array | None) -> Array | None:
+def _beside(X: Array, array: Array) -> Array:
     """As in scikit-learn, y and the weights follow X to its device."""
-    if array is None or backend_of(array) is backend_of(X):
+    if type(array) is type(X) is np.ndarray or backend_of(array) is backend_of(X):
         return array
     return deliver(array, backend_of(array), X)
 

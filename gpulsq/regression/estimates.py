@@ -1,7 +1,7 @@
 """What a fit keeps of its rows: arrays for m members, d terms and k targets."""
 
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from gpulsq import thresholds
@@ -31,6 +31,7 @@ class Names(NamedTuple):
         return ["y"] if count is None else [f"y{target}" for target in range(count)]
 
 
+@lru_cache(maxsize=16)
 def default_terms(columns: int, intercept: bool) -> tuple[str, ...]:
     return ("intercept",) * intercept + tuple(f"x{j}" for j in range(columns - intercept))
 

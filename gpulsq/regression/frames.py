@@ -1,14 +1,17 @@
 """Data frames and series as arrays, with their names. Arrays pass without loading any library."""
 
 import importlib
+import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpulsq.backend.cpu import CPU
 from gpulsq.backend.protocol import Array
 from gpulsq.errors import InputError, InputTypeError
+
+FLOATS = frozenset(map(np.dtype, "fd"))
 
 
 def require(module: str, purpose: str, remedy: str) -> Any:
@@ -22,8 +25,8 @@ def require(module: str, purpose: str, remedy: str) -> Any:
 
 def wrap(value: Any, name: str) -> Any:
     """A narwhals frame or series, or None if `value` is neither."""
-    plain = np.ndarray | list | tuple | str | int | float
-    if value is None or isinstance(value, plain) or type(value).__module__.startswith("cupy"):
+    others = (np.ndarray, list, tuple, str, int, float)
+    if value is None or isinstance(value, others) or type(value).__module__.startswith("cupy"):
         return None
     import narwhals as nw
 
@@ -34,6 +37,32 @@ def wrap(value: Any, name: str) -> Any:
     if isinstance(wrapped, nw.LazyFrame):
         raise InputTypeError(f"{name} is a lazy frame. Collect it first.")
     return wrapped if isinstance(wrapped, nw.DataFrame | nw.Series) else None
+
+
+class Plain(NamedTuple):
+    values: np.ndarray
+    names: tuple[Any, ...] | None = None
+    pandas_index: Any = None
+
+
+def plain(value: Any) -> Plain | None:
+    """A NumPy array of real numbers, or pandas data of one floating type; None for the rest.
+
+    These need no conversion, and wrapping a frame takes longer than a small fit.
+    """
+    if type(value) in (np.ndarray, np.memmap):
+        return (
+            Plain(np.asarray(value)) if value.dtype in FLOATS or value.dtype.kind in "biu" else None
+        )
+    pandas = sys.modules.get("pandas")
+    if pandas and type(value) is pandas.Series and value.dtype in FLOATS:
+        names = None if value.name in (None, "") else (value.name,)
+        return Plain(value.to_numpy(), names, value.index)
+    if pandas and type(value) is pandas.DataFrame and value.columns.is_unique:
+        kinds = set(value.dtypes)
+        if len(kinds) == 1 and kinds <= FLOATS:
+            return Plain(value.to_numpy(), tuple(value.columns.tolist()), value.index)
+    return None
 
 
 def is_frame(wrapped: Any) -> bool:
@@ -76,9 +105,8 @@ def matrix(frame: Any, columns: Sequence[Any], name: str) -> np.ndarray:
     if frame.implementation.is_pandas():
         native = frame.to_native()
         native = native if list(columns) == frame.columns else native[list(columns)]
-        kinds = set(native.dtypes)
-        if len(kinds) == 1 and kinds <= {np.dtype(np.float32), np.dtype(np.float64)}:
-            return native.to_numpy()
+        if ready := plain(native):
+            return ready.values
     series = [frame.get_column(column) for column in columns]
     single = all(some.dtype == nw.Float32 for some in series)
     found = np.empty((len(series), len(frame)), np.float32 if single else np.float64)

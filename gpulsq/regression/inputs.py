@@ -124,6 +124,10 @@ def read_inputs(
     intercept: bool,
     groups_name: str = "groups",
 ) -> Inputs:
+    if data is None and cluster is None and groups is None:
+        found = _plain_inputs(X, y, weights, intercept)
+        if found is not None:
+            return found
     is_formula = isinstance(X, str)
     if is_formula and (y is None) == (data is None):
         raise InputTypeError("A formula takes one data frame: fit('y ~ x', frame).")
@@ -159,13 +163,35 @@ def read_inputs(
     if X.ndim == 0:
         raise ShapeError("X is a single number, but must be (..., n, d).")
 
-    terms = default_terms(X.shape[-1] + intercept, intercept)
-    if features is not None:
-        terms = named_terms(features, intercept)
     library = None if frame is None else frames.library_of(frame)
-    targets = None if targets is None else tuple(map(str, targets))
-    names = Names(terms, targets, features=features, formula=spec, library=library)
+    names = _names(X.shape[-1], intercept, features, targets, spec, library)
     return Inputs(X, y, weights, clusters, groups, intercept, names)
+
+
+def _plain_inputs(X: Any, y: Any, weights: Any, intercept: bool) -> Inputs | None:
+    """Without a `Reader`, where no argument needs one."""
+    if not (weights is None or type(weights) is np.ndarray):
+        return None
+    if not ((target := frames.plain(y)) and (design := frames.plain(X)) and design.values.ndim > 1):
+        return None
+    (X, features, index), (y, targets, other) = design, target
+    if not (index is None or other is None or index.equals(other)):
+        return None
+    library = None if index is None else "pandas"
+    weights = None if weights is None else real_array(weights, "weights")
+    names = _names(X.shape[-1], intercept, features, targets, None, library)
+    return Inputs(X, y, weights, (), None, intercept, names)
+
+
+def _names(
+    columns: int, intercept: bool, features: Any, targets: Any, spec: Any, library: str | None
+) -> Names:
+    if features is None:
+        terms = default_terms(columns + intercept, intercept)
+    else:
+        terms = named_terms(features, intercept)
+    targets = None if targets is None else tuple(map(str, targets))
+    return Names(terms, targets, None, features, spec, False, library)
 
 
 def new_rows(X: Any, names: Names, columns: int) -> Array:

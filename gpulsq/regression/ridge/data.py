@@ -106,6 +106,11 @@ class Sample(Source):
         weights = problem.weights
         self.weights = weights if weights is None or rows is None else weights[rows]
         self.anchor = 0 if self.weights is None else int(self.weights.argmax())  # the heaviest row
+        self.origin = self._levels = None
+        if problem.intercept:
+            # That row of X and of y is taken off first, so that an offset costs no digits.
+            row = slice(self.anchor, self.anchor + 1)
+            self.origin, self._levels = self.x(row)[0], self.y(row, slice(0, self.shape[3]))[0]
 
     def system(self) -> System:
         return System.whole(self.problem, self.problem.source if self.rows is None else self)
@@ -133,12 +138,8 @@ class Sample(Source):
     def y(self, rows: slice, targets: slice) -> Array:
         return self.problem.source.b.read(ONE, self._index(rows), targets)[0]
 
-    def origin(self, targets: slice | None = None) -> Array | None:
-        """The heaviest row of X, or of some targets. Taking it off first makes offsets harmless."""
-        if not self.problem.intercept:
-            return None
-        row = slice(self.anchor, self.anchor + 1)
-        return (self.x(row) if targets is None else self.y(row, targets))[0]
+    def levels(self, targets: slice) -> Array | None:
+        return None if self.origin is None else self._levels[targets]
 
     def design(self, rows: slice, origin: Array | None) -> Array:
         """[1, X - origin], or X alone, times the roots of the weights."""

@@ -67,8 +67,8 @@ def ridge(problem: Regression) -> Line:
             return from_spectrum(problem, np.array([alpha]))
         centring, every = Centring(sample), slice(0, targets)
         design, centred = xp.empty((count - 1, columns - 1)), xp.empty((count - 1, targets))
-        means = sample.origin() + centring.apply(sample.x(sample.every), design)
-        levels = sample.origin(every) + centring.apply(sample.y(sample.every, every), centred)
+        means = sample.origin + centring.apply(sample.x(sample.every), design)
+        levels = sample.levels(every) + centring.apply(sample.y(sample.every, every), centred)
         if not xp.isfinite(means).all():
             ladder.first_pass(sample.system().without_targets(), use_gram=False)  # names any NaN
         problem.require_finite(levels[None])

@@ -12,7 +12,7 @@ from gpulsq.backend.protocol import Array
 from gpulsq.errors import InputError
 from gpulsq.operand import cut, length, positions
 from gpulsq.regression.ridge.data import SHORT_AXIS, Sample
-from gpulsq.regression.ridge.spectrum import Spectrum, block_elements, decompose
+from gpulsq.regression.ridge.spectrum import Spectrum, block_elements, decompose, tile_elements
 
 # One minus a leverage has an error of about 1e-15. Below this the row is left out by refitting.
 LEAST_SLACK = 1e-7
@@ -27,7 +27,6 @@ MIXING_RANGE = 1e3
 # Mixing takes a small product for each row, and an SVD. This many targets and residuals repay them.
 LEAST_MIXED_TARGETS, LEAST_MIXED_RESIDUALS = 16, 1 << 17
 LEAST_TILE_ROWS = 128
-TILES = 1
 
 
 class Block(NamedTuple):
@@ -47,7 +46,7 @@ def held_out(
     """
 
     def blocks(run: slice) -> Callable[[slice], Block]:
-        levels = spectrum.sample.origin(run)
+        levels = spectrum.sample.levels(run)
         return lambda rows: Block(spectrum.along(test, rows), test.targets(rows, run, levels), None)
 
     return _sweep(spectrum, test, -spectrum.kept(alphas), blocks, residuals)
@@ -82,7 +81,7 @@ def leave_one_out(spectrum: Spectrum, alphas: Array, residuals: Array | None = N
             own = xp.where(beyond[:, None] > 0, LEAST_SLACK - beyond[:, None], floor)
             sound[rows] = (slack > own).all(axis=1)
         slack += xp.where(sound[rows], beyond, xp.inf)[:, None]
-        return xp.reciprocal(slack, out=slack)
+        return xp.divide(1.0, slack, out=slack)  # twice as fast as `reciprocal`
 
     # Where U is kept for many runs of targets, these are worth keeping too.
     known, many = None, sample.shape[3] > LEAST_MIXED_TARGETS
@@ -91,7 +90,7 @@ def leave_one_out(spectrum: Spectrum, alphas: Array, residuals: Array | None = N
         known = xp.concatenate(backend.each(lambda at: factors(spectrum.basis(at), at), runs))
 
     def blocks(run: slice) -> Callable[[slice], Block]:
-        levels, missed = sample.origin(run), None
+        levels, missed = sample.levels(run), None
         if outside is not None and outside.size:
             missed = outside.T @ sample.targets(sample.every, run, levels)
 
@@ -138,7 +137,7 @@ def _sweep(
                 residuals[scored.numbers(rows), :, run] = errors
             return backend.squares(errors.reshape(1, len(errors), penalties * targets))
 
-        fitting = TILES * backend.tile_elements // (penalties * (targets + 1) + scored.shape[2])
+        fitting = tile_elements(backend) // (penalties * (targets + 1) + scored.shape[2])
         runs = cut(scored.count, max(fitting, LEAST_TILE_ROWS, min(rank, 1024) // 2))
         sums[:, run] = backend.fold(squares, runs, add).reshape(penalties, targets)
 

@@ -12,7 +12,7 @@ from gpulsq import thresholds
 from gpulsq.backend.protocol import Array, Backend, Tile
 from gpulsq.operand import Index, cut
 from gpulsq.regression.ridge.centring import Centring
-from gpulsq.regression.ridge.data import Sample
+from gpulsq.regression.ridge.data import SHORT_AXIS, Sample
 from gpulsq.regression.ridge.svd import (
     RESOLVED_SHARE,
     complement,
@@ -22,7 +22,7 @@ from gpulsq.regression.ridge.svd import (
 )
 from gpulsq.solvers import auto, ladder, normal
 from gpulsq.solvers.factorization import accurate, largest_eigenvalue
-from gpulsq.solvers.system import System
+from gpulsq.solvers.system import System, largest_tile
 from gpulsq.source import Source
 
 # Numbers in one block of the workspace, where the back end's tiles are smaller: a matmul needs
@@ -31,7 +31,8 @@ LEAST_BLOCK = 1 << 21
 KEPT_BLOCKS = 4  # a tall U up to this size is stored; a larger one is rebuilt from each tile of X
 LEAST_TARGETS = 32
 LEAST_TILE_ROWS = 512
-LEAST_DEPTH = 1024  # a low rank counts as this, so that tiles of residuals stay in cache
+# A low rank counts as this, or with few rows as this many for each, so that residuals stay in cache.
+LEAST_DEPTH, DEPTH_PER_ROW = 1024, 8
 # The blur in a wide design's null space is eps times the square of the range of s. Removing it
 # takes d^3 work.
 NULL_SPACE_RANGE, NULL_SPACE_COLUMNS = 1e4, 1024
@@ -41,10 +42,15 @@ def block_elements(backend: Backend) -> int:
     return max(LEAST_BLOCK, backend.tile_elements)
 
 
+def tile_elements(backend: Backend) -> int:
+    """A tile here takes many short calls, and on smaller ones the threads wait for each other."""
+    return largest_tile(backend) // 4
+
+
 def row_runs(sample: Sample, targets: int = 0) -> list[slice]:
     """Tiles that fit in the cache, if that leaves them tall enough to repay a d x d result."""
     columns = sample.shape[2]
-    fitting = sample.backend.tile_elements // (columns + targets)
+    fitting = tile_elements(sample.backend) // 2 // (columns + targets)
     return cut(sample.count, max(fitting, LEAST_TILE_ROWS, 4 * columns))
 
 
@@ -64,9 +70,10 @@ class Spectrum:
 
     def target_runs(self, width: int = 1) -> list[slice]:
         """Runs of targets whose coordinates, `width` times over, fill a block."""
-        _, _, columns, targets = self.sample.shape
+        _, rows, columns, targets = self.sample.shape
         rank = max(1, len(self.values))
-        most = block_elements(self.sample.backend) // max(max(rank, LEAST_DEPTH) * width, columns)
+        depth = max(rank, min(LEAST_DEPTH, DEPTH_PER_ROW * rows))
+        most = block_elements(self.sample.backend) // max(depth * width, columns)
         # Rebuilding U must cost less than using it.
         return cut(targets, max(most, LEAST_TARGETS, (self.left is None) * 4 * rank // width))
 
@@ -86,7 +93,7 @@ class Spectrum:
         """U'(y - its origin): (r, targets)."""
         if self.known is not None:
             return self.known[:, targets]
-        sample, levels = self.sample, self.sample.origin(targets)
+        sample, levels = self.sample, self.sample.levels(targets)
         plain = self.left is None and self.polish is None
 
         def work(rows: slice) -> Array:
@@ -122,7 +129,7 @@ class Spectrum:
             x = self.directions @ (x if self.rotation is None else self.rotation @ x)
             coef[:, run] = x[first:]
             if first:
-                intercept[run] = sample.origin(run) + (x[0] - self.origin @ x[1:])
+                intercept[run] = sample.levels(run) + (x[0] - self.origin @ x[1:])
             checks[0, run] = xp.zeros(len(coef), coef.dtype) @ coef[:, run] + intercept[run]
 
         problem.backend.each(work, self.target_runs())
@@ -152,14 +159,16 @@ def _tall(sample: Sample) -> Spectrum:
     """From a small square matrix, so that X is never copied."""
     backend, xp, (_, _, columns, targets) = sample.backend, sample.backend.xp, sample.shape
     few = slice(0, targets if targets <= LEAST_TARGETS else 0)  # these share the pass
-    origin, levels, runs = sample.origin(), sample.origin(few), row_runs(sample, few.stop)
+    origin, levels, runs = sample.origin, sample.levels(few), row_runs(sample, few.stop)
     designs = []
 
     def work(rows: slice) -> Array:
         design = sample.design(rows, origin)[None]
         designs.extend(design[: len(runs) == 1])
-        cross = backend.inner(design, sample.targets(rows, few, levels)[None])
-        return xp.concatenate([backend.gram(design), cross], axis=2)[0]
+        y = sample.targets(rows, few, levels)[None]
+        if columns < SHORT_AXIS:  # here the BLAS's symmetric product is several times the slower
+            return backend.inner(design, xp.concatenate([design, y], axis=2))[0]
+        return xp.concatenate([backend.gram(design), backend.inner(design, y)], axis=2)[0]
 
     sums = backend.fold(work, runs, add)
     means = None if origin is None else sums[0, 1:columns] / sums[0, 0]
@@ -237,7 +246,9 @@ def _from_rows(sample: Sample, origin: Array | None) -> tuple[Spectrum, bool]:
         values, directions = _with_intercept(
             backend, values, directions, upper[0, 1:] / upper[0, 0], upper[0, 0]
         )
-    return Spectrum(sample, values, directions if span is None else span @ directions, origin), rough
+    return Spectrum(
+        sample, values, directions if span is None else span @ directions, origin
+    ), rough
 
 
 def _with_intercept(
@@ -282,7 +293,7 @@ def _wide(sample: Sample) -> Spectrum:
     """From the rows themselves, with U completed to a square."""
     backend, xp, first = sample.backend, sample.backend.xp, int(sample.problem.intercept)
     _, rows, columns, targets = sample.shape
-    centring, origin = Centring(sample) if first else None, sample.origin()
+    centring, origin = Centring(sample) if first else None, sample.origin
     centred, means, gram = _centred(sample, centring)
     rest, level = centred[first:, first:], 0.0
     if centring is not None:
