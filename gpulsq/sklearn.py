@@ -80,7 +80,7 @@ class _Linear(MultiOutputMixin, RegressorMixin, BaseEstimator):
         return array, y, _beside(array, _numbers(weights, "sample_weight"))
 
     def _note_features(self, X: Any, array: Array, y: Any) -> None:
-        """What `validate_data` would record, where that is plain. It takes longer than a small fit."""
+        """`validate_data` takes longer than a small fit, so it gets only the unusual cases."""
         columns = getattr(X, "columns", None)
         names = None if columns is None else np.array(columns, object)
         if y is None or array.ndim != 2 or (names is not None and set(map(type, names)) != {str}):
@@ -88,7 +88,7 @@ class _Linear(MultiOutputMixin, RegressorMixin, BaseEstimator):
             return
         self.n_features_in_ = array.shape[1]
         if names is None:
-            vars(self).pop("feature_names_in_", None)
+            self.__dict__.pop("feature_names_in_", None)
         else:
             self.feature_names_in_ = names
 
@@ -155,13 +155,28 @@ class LinearRegression(_Linear):
         """X is (n, d), y is (n,) or (n, k), and sample_weight is (n,)."""
         problem = self._problem(X, y, sample_weight)
         with problem.backend.session(problem.order):
-            coef, intercept, _, values = fixed.least_squares(problem)
-            assert values is not None
+            coef, intercept, _, singular = fixed.least_squares(problem)
+            assert singular is not None
             self._keep(problem, coef, intercept, problem.vectors)
-            singular = problem.backend.xp.zeros(min(problem.inputs["A"].shape), self.coef_.dtype)
-            singular[: len(values)] = values
-            self.rank_, self.singular_ = len(values), problem.delivered(singular)
+            self.rank_, *arrays = singular
+            arrays = [None if array is None else problem.delivered(array) for array in arrays]
+        self._singular = fixed.Singular(self.rank_, *arrays)
+        self._order = min(problem.inputs["A"].shape)
         return self
+
+    @property
+    def singular_(self) -> Array:
+        """Found when first read."""
+        backend = backend_of(self._singular.source)
+        with backend.session(self._order):
+            self._singular = fixed.Singular(self.rank_, self._singular.values())
+            padded = backend.xp.zeros(self._order, self.coef_.dtype)
+            padded[: self.rank_] = self._singular.source
+        return padded
+
+    def __getstate__(self) -> Any:
+        hasattr(self, "singular_")  # so that a pickle holds d values, and not their d x d source
+        return super().__getstate__()
 
 
 class Ridge(_Linear):

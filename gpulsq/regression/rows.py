@@ -1,7 +1,8 @@
 """The passes over the rows that follow a fit: robust covariances, residuals and leverage."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from operator import add
+from typing import Any
 
 from gpulsq.backend.devices import deliver
 from gpulsq.backend.protocol import Array
@@ -10,7 +11,7 @@ from gpulsq.operand import cut, length
 from gpulsq.problem import Problem, float_type
 from gpulsq.regression import sandwich
 from gpulsq.regression.estimates import KEPT_MEAT, Estimates, Robust
-from gpulsq.regression.fingerprint import fingerprint
+from gpulsq.regression.fingerprint import fingerprint, matches
 from gpulsq.regression.hac import hac_sums
 from gpulsq.regression.inference import standard_errors
 from gpulsq.regression.pieces import Piece, Spans, pieces
@@ -28,10 +29,11 @@ class Rows:
     kind: str
     lags: int | None
     clusters: tuple[Array, ...]  # an integer for each row, in each way
-    checksum: Array = field(init=False)
+    checksum: Any = None  # of the inputs as they were fitted; by default, as they are now
 
     def __post_init__(self) -> None:
-        self.checksum = fingerprint(self.problem)
+        if self.checksum is None:
+            self.checksum = fingerprint(self.problem)
 
     @property
     def itemsize(self) -> int:
@@ -46,8 +48,7 @@ class Rows:
     def verify(self) -> None:
         backend = self.problem.backend
         with backend.session(self.problem.order):
-            same = backend.xp.array_equal(fingerprint(self.problem), self.checksum, equal_nan=True)
-            if not same:
+            if not matches(self.problem, self.checksum):
                 raise InputError(
                     "X, y or weights have been changed since the fit, and this result is computed "
                     "from them when it is first read. Read it before changing them, or fit a copy."

@@ -46,14 +46,23 @@ class Totals(NamedTuple):
 
 def totals_after(problem: Problem, answer: Answer) -> Totals:
     """Those of whole members, with no pass over y where the solver's sums are enough."""
-    if len(answer.b_moments) and problem.source.shape[3] > 1:
-        counts = find_totals(problem, None, targets=0)
+    if len(answer.b_moments):
+        counts = _counts(problem)
         sums, squares = answer.b_moments
         mean = sums / counts.weight
         level = sums * mean
         if (level <= CANCELLATION * (squares - level)).all():
             return counts._replace(mean=mean, squares=squares - level)
     return find_totals(problem, None)
+
+
+def _counts(problem: Problem) -> Totals:
+    """The totals of no target, for a problem with an intercept."""
+    if problem.source.weights is not None or problem.may_lack_rows:
+        return find_totals(problem, None, targets=0)
+    zeros = problem.backend.xp.zeros((problem.source.shape[0], 1))
+    count, nothing = zeros + problem.rows, zeros[:, :0]
+    return Totals(count, count, zeros, nothing, nothing, nothing)
 
 
 def find_totals(problem: Problem, spans: Spans | None, targets: int | None = None) -> Totals:
@@ -76,7 +85,7 @@ def find_totals(problem: Problem, spans: Spans | None, targets: int | None = Non
             whole[system.members] = part
         totals.mean[system.members, run], totals.squares[system.members, run] = found[4:]
 
-    tile_rows = max(64, 12 * backend.tile_elements // (columns + min(targets, at_once) + 1))
+    tile_rows = max(64, 12 * backend.tile_elements // (columns + min(targets, at_once) + 8))
     every = pieces(light, spans, tile_rows, slice(0, targets))
     backend.each(fill, [(piece, run) for piece in every for run in cut(targets, at_once)])
     return totals

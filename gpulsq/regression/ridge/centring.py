@@ -22,7 +22,7 @@ class Centring:
         self.pivot = 1 + self.roots[self.anchor]
 
     def apply(self, block: Array, rest: Array) -> Array:
-        """Put in `rest` the n - 1 other rows for a block (n, c). Gives its means less its anchor."""
+        """Fill `rest` with the n - 1 other rows for a block, and give its means less its anchor."""
         self.xp.subtract(block[self.others], block[self.anchor], out=rest)
         means = self.roots[self.others] ** 2 @ rest
         rest -= means / self.pivot

@@ -106,7 +106,8 @@ class Sample(Source):
         weights = problem.weights
         self.weights = weights if weights is None or rows is None else weights[rows]
         self.anchor = 0 if self.weights is None else int(self.weights.argmax())  # the heaviest row
-        self.origin = self._levels = None
+        self.origin: Array = None
+        self._levels: Array = None
         if problem.intercept:
             # That row of X and of y is taken off first, so that an offset costs no digits.
             row = slice(self.anchor, self.anchor + 1)
@@ -138,7 +139,7 @@ class Sample(Source):
     def y(self, rows: slice, targets: slice) -> Array:
         return self.problem.source.b.read(ONE, self._index(rows), targets)[0]
 
-    def levels(self, targets: slice) -> Array | None:
+    def levels(self, targets: slice) -> Array:
         return None if self.origin is None else self._levels[targets]
 
     def design(self, rows: slice, origin: Array | None) -> Array:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpulsq.backend.devices import backend_of
 from gpulsq.backend.protocol import Array
 from gpulsq.batch import stacks
 from gpulsq.options import Options
@@ -20,6 +21,26 @@ from gpulsq.solvers.answer import Answer
 from gpulsq.solvers.factorization import accurate
 from gpulsq.solvers.system import System
 
+# A wide X's eigendecomposition, over n^3, in multiples of what the solver spends on n d k.
+SPECTRAL_COST = 4
+
+
+class Singular(NamedTuple):
+    """What the singular values of the centred X come from. They cost more than the fit."""
+
+    rank: int
+    source: Array  # the values themselves, or a root (d, r) of the Gram matrix's pseudoinverse
+    null: Array | None = None  # (d, q): what is still to be projected out of that root
+
+    def values(self) -> Array:
+        """As many as the rank, in descending order."""
+        if self.source.ndim == 1:
+            return self.source
+        root, backend = self.source, backend_of(self.source)
+        if self.null is not None:
+            root = root - self.null @ _solve(self.null, root, 0.0)[0]
+        return 1 / graded_svd(backend, root, most=self.rank).values[: self.rank][::-1]
+
 
 class Line(NamedTuple):
     """On the problem's device."""
@@ -27,13 +48,12 @@ class Line(NamedTuple):
     coef: Array  # (d, k)
     intercept: Array  # (k,)
     method: Method
-    values: Array | None = None  # the centred X's singular values, as many as its rank
+    singular: Singular | None = None
 
 
 def least_squares(problem: Regression) -> Line:
     """With no penalty. `problem` must be for inference."""
-    backend, xp, first = problem.backend, problem.backend.xp, int(problem.intercept)
-    rows = problem.present()
+    rows, first = problem.present(), int(problem.intercept)
     if (problem.rows if rows is None else len(rows)) <= problem.columns:
         return from_spectrum(problem, np.zeros(1))
     whole = System.whole(problem, problem.source)
@@ -45,17 +65,19 @@ def least_squares(problem: Regression) -> Line:
     answer = Answer(plain, 1, whole.shape[3])
     auto.solve_parts([part._replace(system=replace(system, problem=plain))], whole, answer)
     units = 1.0 if system.a_scale is None else system.a_scale[0, :, None]
-    x, whitener = answer.x[0], accurate(system, factorization).matrix()[0] * units
-    if first and rank < problem.columns:
-        # The solver's x is shortest with the intercept counted. Slide it along the null space.
-        assert factorization.null is not None
-        null, both = factorization.null[0] * units, xp.concatenate([x, whitener], axis=1)
-        both -= null @ _solve(problem, null[1:], both[1:], 0.0)[0]
-        x, whitener = both[:, : x.shape[1]].astype(problem.dtype), both[:, x.shape[1] :]
-    # These rows of the whitener are a root of the centred Gram matrix's pseudoinverse.
-    inverses = graded_svd(backend, whitener[first:], most=rank - first).values
-    values = 1 / inverses[: rank - first][::-1]
-    return _line(problem, x, Method(int(answer.method[0])))._replace(values=values)
+    whitener = accurate(system, factorization).matrix()[0] * units
+    null = None if factorization.null is None else factorization.null[0] * units
+    return _shortest(answer.x[0], Method(int(answer.method[0])), rank, whitener, null, first)
+
+
+def _shortest(
+    x: Array, method: Method, rank: int, whitener: Array, null: Array, first: int
+) -> Line:
+    """From the solver's x, which is shortest with the intercept counted."""
+    if not first or rank == len(x):
+        return _line(x, method, first, Singular(rank - first, whitener[first:]))
+    x = (x - null @ _solve(null[1:], x[1:], 0.0)[0]).astype(x.dtype, copy=False)
+    return _line(x, method, first, Singular(rank - 1, whitener[1:], null[1:]))
 
 
 def ridge(problem: Regression) -> Line:
@@ -63,7 +85,7 @@ def ridge(problem: Regression) -> Line:
     sample, alpha, xp = problem.sample(), problem.options.ridge, problem.backend.xp
     _, count, columns, targets = sample.shape
     if count < columns and problem.intercept:
-        if count == 1 or targets > columns:  # centring would copy all the targets
+        if count == 1 or targets * columns > SPECTRAL_COST * count**2:
             return from_spectrum(problem, np.array([alpha]))
         centring, every = Centring(sample), slice(0, targets)
         design, centred = xp.empty((count - 1, columns - 1)), xp.empty((count - 1, targets))
@@ -72,7 +94,7 @@ def ridge(problem: Regression) -> Line:
         if not xp.isfinite(means).all():
             ladder.first_pass(sample.system().without_targets(), use_gram=False)  # names any NaN
         problem.require_finite(levels[None])
-        coef, method = _solve(problem, design, centred, alpha)
+        coef, method = _solve(design, centred, alpha)
         level = levels - means @ coef
         return Line(coef.astype(problem.dtype), level.astype(problem.dtype), method)
     answer = stacks.find_answer(problem)
@@ -81,22 +103,22 @@ def ridge(problem: Regression) -> Line:
         X, y, weights = map(problem.inputs.get, ("A", "b", "weights"))
         plain = Regression(X, y, weights, True, problem.backend.name)
         return from_spectrum(plain, np.array([alpha]))
-    return _line(problem, answer.x[0], Method(int(answer.method[0])))
+    return _line(answer.x[0], Method(int(answer.method[0])), problem.intercept)
 
 
 def from_spectrum(problem: Regression, alphas: np.ndarray) -> Line:
     """With one penalty, or one for each target."""
     spectrum = decompose(problem.sample())
     coef, level = for_coefficients(spectrum).solve(problem.backend.xp.asarray(alphas))
-    return Line(coef, level, Method.SVD, spectrum.values[int(problem.intercept) :])
+    values = spectrum.values[int(problem.intercept) :]
+    return Line(coef, level, Method.SVD, Singular(len(values), values))
 
 
-def _solve(problem: Problem, a: Array, b: Array, alpha: float) -> tuple[Array, Method]:
-    answer = stacks.find_answer(Problem(a, b, None, Options(ridge=alpha), None, placed_as=problem))
+def _solve(a: Array, b: Array, alpha: float) -> tuple[Array, Method]:
+    answer = stacks.find_answer(Problem(a, b, None, Options(ridge=alpha), backend_of(a).name))
     return answer.x[0], Method(int(answer.method[0]))
 
 
-def _line(problem: Problem, x: Array, method: Method) -> Line:
-    if problem.intercept:
-        return Line(x[1:], x[0], method)
-    return Line(x, problem.backend.xp.zeros(x.shape[1], x.dtype), method)
+def _line(x: Array, method: Method, first: int, singular: Singular | None = None) -> Line:
+    level = x[0] if first else backend_of(x).xp.zeros(x.shape[1], x.dtype)
+    return Line(x[1:] if first else x, level, method, singular)

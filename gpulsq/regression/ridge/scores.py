@@ -74,7 +74,8 @@ def leave_one_out(spectrum: Spectrum, alphas: Array, residuals: Array | None = N
 
     def factors(basis: Array, rows: slice) -> Array:
         """One over one minus the leverages; zero for the rows that need a refit."""
-        slack, beyond = (gains.T @ (basis * basis).T).T, 1.0 if outside is None else rest[rows]
+        slack = (gains.T @ (basis * basis).T).T
+        beyond: Array = 1.0 if outside is None else rest[rows]
         if outside is None:
             sound[rows] = slack[:, smallest] > LEAST_SLACK - 1
         else:

@@ -10,7 +10,7 @@ from operator import add
 
 from gpulsq import thresholds
 from gpulsq.backend.protocol import Array, Backend, Tile
-from gpulsq.operand import Index, cut
+from gpulsq.operand import Index, cut, length
 from gpulsq.regression.ridge.centring import Centring
 from gpulsq.regression.ridge.data import SHORT_AXIS, Sample
 from gpulsq.regression.ridge.svd import (
@@ -31,7 +31,7 @@ LEAST_BLOCK = 1 << 21
 KEPT_BLOCKS = 4  # a tall U up to this size is stored; a larger one is rebuilt from each tile of X
 LEAST_TARGETS = 32
 LEAST_TILE_ROWS = 512
-# A low rank counts as this, or with few rows as this many for each, so that residuals stay in cache.
+# A low rank counts as this, or as this many for each of few rows, to keep residuals in cache.
 LEAST_DEPTH, DEPTH_PER_ROW = 1024, 8
 # The blur in a wide design's null space is eps times the square of the range of s. Removing it
 # takes d^3 work.
@@ -101,7 +101,7 @@ class Spectrum:
             return sample.backend.inner(basis[None], sample.targets(rows, targets, levels)[None])[0]
 
         # The polish corrects U as it was rounded, so the tiles must be the same ones.
-        runs = row_runs(sample, 0 if self.polish is not None else targets.stop - targets.start)
+        runs = row_runs(sample, 0 if self.polish is not None else length(targets))
         found = sample.backend.fold(work, runs, add)
         return self.directions.T @ found if plain else found
 
@@ -126,11 +126,17 @@ class Spectrum:
 
         def work(run: slice) -> None:
             x = self.coordinates(run) * self.kept(alphas if len(alphas) == 1 else alphas[run])
-            x = self.directions @ (x if self.rotation is None else self.rotation @ x)
-            coef[:, run] = x[first:]
+            x = x if self.rotation is None else self.rotation @ x
+            level, check = self.directions[0] @ x if first else 0.0, 0.0
+            fitting = tile_elements(sample.backend) // 2 // max(1, length(run))
+            for rows in cut(len(coef), max(fitting, len(x))):
+                coef[rows, run] = block = self.directions[first:][rows] @ x
+                check = check + xp.zeros(len(block), coef.dtype) @ coef[rows, run]
+                if self.origin is not None:
+                    level -= self.origin[rows] @ block
             if first:
-                intercept[run] = sample.levels(run) + (x[0] - self.origin @ x[1:])
-            checks[0, run] = xp.zeros(len(coef), coef.dtype) @ coef[:, run] + intercept[run]
+                intercept[run] = sample.levels(run) + level
+            checks[0, run] = check + intercept[run]
 
         problem.backend.each(work, self.target_runs())
         problem.require_finite(checks)
@@ -172,7 +178,7 @@ def _tall(sample: Sample) -> Spectrum:
 
     sums = backend.fold(work, runs, add)
     means = None if origin is None else sums[0, 1:columns] / sums[0, 0]
-    found, rough = _from_gram(sample, sums[:, :columns], origin, means), False
+    found, rough = _from_gram(sample, sums[:, :columns], means), False
     if found is None:
         found, rough = _from_rows(sample, None if origin is None else origin + means)
     else:
@@ -194,12 +200,10 @@ def _tall(sample: Sample) -> Spectrum:
     return found
 
 
-def _from_gram(
-    sample: Sample, gram: Array, origin: Array | None, means: Array | None
-) -> Spectrum | None:
+def _from_gram(sample: Sample, gram: Array, means: Array) -> Spectrum | None:
     """From A'A alone, if that is well conditioned: as it stands, or once its columns are scaled."""
-    backend, xp, first = sample.backend, sample.backend.xp, int(origin is not None)
-    centred, squares, level = gram, gram.diagonal()[first:], 0.0
+    backend, xp, origin = sample.backend, sample.backend.xp, sample.origin
+    centred, squares, level = gram, gram.diagonal()[int(origin is not None) :], 0.0
     if origin is not None:
         centred, centre = gram[1:, 1:] - means[:, None] * gram[0, 1:], origin + means
         level = 2 * gram[0, 0] * (centre @ centre)
