@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from gpulsq import InputError, InputTypeError, NonFiniteError, ShapeError
 from gpulsq.regression import model, rows
+from gpulsq.regression import fingerprint
 from gpulsq.regression.fit import fit
 
 RANDOM = np.random.default_rng(0)
@@ -330,8 +331,10 @@ def test_masked_entries_are_gaps():
     assert_allclose([found.r2, found.loo_risk], [expected.r2, expected.loo_risk])
 
 
+@pytest.mark.parametrize("copied_bytes", [0, fingerprint.COPIED_BYTES])
 @pytest.mark.parametrize("change", ["entry", "swap", "target", "weight"])
-def test_changed_input_is_noticed(device, change):
+def test_changed_input_is_noticed(device, monkeypatch, change, copied_bytes):
+    monkeypatch.setattr(fingerprint, "COPIED_BYTES", copied_bytes)
     design, y, w = (device.xp.asarray(v.copy()) for v in (X, Y, COLUMNS["w"]))
     found = fit(design, y, weights=w)
     if change == "swap":

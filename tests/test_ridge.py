@@ -152,6 +152,21 @@ def test_a_level_that_a_fold_never_sees(device):
     np.testing.assert_allclose(device.get(found.errors), errors, rtol=1e-4)
 
 
+@pytest.mark.parametrize("targets", [2, 40])
+@pytest.mark.parametrize("kind", ["plain", "units", "far first row"])
+def test_many_tiles_against_refits(device, monkeypatch, kind, targets):
+    monkeypatch.setattr(spectrum, "tile_elements", lambda backend: 1)
+    X, y, w = random_data(1500, 4, targets)
+    X *= [1, 1e3, 1e-2, 30] if kind == "units" else 1
+    X[0] *= 1e4 if kind == "far first row" else 1
+    w[0], alphas = 5, [1e-3, 1.0, 1e3]
+    found = ridge_cv(device.put(X + 50), device.put(y), alphas, weights=device.put(w), cv=3)
+    errors = brute_errors(X, y, w, alphas, by_label(np.arange(1500) // 500))
+    np.testing.assert_allclose(device.get(found.errors), errors, rtol=1e-8)
+    coef = refit(X, y, w, device.get(found.alpha)[0])[0]
+    np.testing.assert_allclose(device.get(found.coef)[:, 0], coef[:, 0], rtol=1e-9)
+
+
 def test_one_shared_penalty(device):
     X, y, _ = random_data(40, 6, 7)
     alphas = np.geomspace(0.01, 1000, 9)

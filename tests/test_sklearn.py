@@ -110,6 +110,29 @@ def test_hard_data_against_exact_arithmetic(device, kind, shape):
         assert device.get(model.intercept_) == pytest.approx(level, rel=1e-7)
 
 
+@pytest.mark.parametrize("kind", ["trap in units", "singleton in units", "outlier"])
+def test_a_wide_graded_ridge_with_many_targets(device, kind):
+    X, y, w = random_data(10, 16, 40)
+    spoil(kind, X, y)
+    (_, *coef), norms = exact_path(X, y[:, 0], w, [0.3], True)[0][0], X.std(axis=0)
+    found = device.get(ours.Ridge(0.3).fit(device.put(X), device.put(y), w).coef_)[0]
+    assert np.linalg.norm((found - coef) * norms) <= 1e-10 * np.linalg.norm(coef * norms)
+
+
+@pytest.mark.parametrize("shape", [(30, 5), (5, 9)], ids=str)
+def test_singular_values_outlast_the_input_and_follow_a_refit(shape):
+    X, y, _ = random_data(*shape, 1)
+    spoil("trap", X, y)
+    expected, model = np.linalg.svdvals(X - X.mean(axis=0)), ours.LinearRegression()
+    assert not hasattr(model, "singular_")
+    for factor in (1, 3):
+        design = X * factor
+        model.fit(design, y)
+        design[:] = 0
+        for fitted in (pickle.loads(pickle.dumps(model)), model):
+            np.testing.assert_allclose(fitted.singular_, expected * factor, atol=1e-12)
+
+
 def test_the_intercept_is_outside_the_norm(device):
     X = np.eye(4)[np.arange(40) % 4]
     assert_same(device, "LinearRegression", X, X @ [1, 2, 3, 4], None)

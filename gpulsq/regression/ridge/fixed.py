@@ -100,16 +100,16 @@ def ridge(problem: Regression) -> Line:
     answer = stacks.find_answer(problem)
     if problem.intercept and int(answer.rank[0]) < columns:
         # The penalty was lost in rounding, and the solver's norm counts the intercept.
-        X, y, weights = map(problem.inputs.get, ("A", "b", "weights"))
-        plain = Regression(X, y, weights, True, problem.backend.name)
-        return from_spectrum(plain, np.array([alpha]))
+        return from_spectrum(problem, np.array([alpha]))
     return _line(answer.x[0], Method(int(answer.method[0])), problem.intercept)
 
 
 def from_spectrum(problem: Regression, alphas: np.ndarray) -> Line:
     """With one penalty, or one for each target."""
-    spectrum = decompose(problem.sample())
-    coef, level = for_coefficients(spectrum).solve(problem.backend.xp.asarray(alphas))
+    problem = copy(problem)  # the spectrum is that of X alone, and needs its null space
+    problem.options, problem.inference = Options(), True
+    spectrum = for_coefficients(decompose(problem.sample()))
+    coef, level = spectrum.solve(problem.backend.xp.asarray(alphas))
     values = spectrum.values[int(problem.intercept) :]
     return Line(coef, level, Method.SVD, Singular(len(values), values))
 
