@@ -4,6 +4,7 @@ A copy of large inputs would be as safe, but would double the memory and cost mo
 """
 
 import math
+from collections.abc import Callable, Iterable
 from functools import cache
 from operator import add
 from typing import Any
@@ -20,29 +21,37 @@ STRETCH = 4  # a block is read once, so it need not fit in the cache
 IN_PLACE_OF_A_GAP = 0.7390851332151607  # any number that data are unlikely to hold
 
 
-def snapshot(*arrays: Array) -> list[bytes] | None:
-    """The contents of small arrays on the host, in row-major order; None for any others."""
-    for array in arrays:
-        if type(array) is not np.ndarray or array.nbytes > COPIED_BYTES:
-            return None
-    return [array.tobytes() for array in arrays]
+class Snapshot:
+    """Small arrays on the host, and what they held."""
+
+    def __init__(self, arrays: Iterable[np.ndarray]) -> None:
+        self.held = [(array[...], array.tobytes()) for array in arrays]
+
+    @staticmethod
+    def suits(array: Array) -> bool:
+        return type(array) is np.ndarray and array.nbytes <= COPIED_BYTES
+
+    def copies(self) -> list[np.ndarray]:
+        return [np.frombuffer(data, array.dtype).reshape(array.shape) for array, data in self.held]
+
+    def unchanged(self) -> bool:
+        return all(array.tobytes() == data for array, data in self.held)
 
 
-def fingerprint(problem: Problem) -> list[bytes] | Array:
-    """A snapshot, or a sum of each column with weights of no pattern, so that order matters too."""
-    if copied := snapshot(*problem.inputs.values()):
-        return copied
+def watch(problem: Problem) -> Callable[[], bool]:
+    """A test of whether the inputs are still as they are now. Both need a session."""
+    if all(map(Snapshot.suits, problem.inputs.values())):
+        return Snapshot(problem.inputs.values()).unchanged
+    earlier, xp = _checksum(problem), problem.backend.xp
+    return lambda: bool(xp.array_equal(_checksum(problem), earlier, equal_nan=True))
+
+
+def _checksum(problem: Problem) -> Array:
+    """A sum of each column with weights that follow no pattern, so that order matters too."""
     source = problem.source
     gaps = problem.options.missing != "raise" or problem.may_lack_rows
     operands = [part for part in (source.a, source.b, source.weights) if part is not None]
     return problem.backend.xp.concatenate([_of(operand, gaps) for operand in operands])
-
-
-def matches(problem: Problem, earlier: list[bytes] | Array) -> bool:
-    now = fingerprint(problem)
-    if isinstance(now, list):
-        return now == earlier
-    return bool(problem.backend.xp.array_equal(now, earlier, equal_nan=True))
 
 
 def _probe(xp: Any, count: int) -> Array:

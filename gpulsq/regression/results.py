@@ -56,16 +56,52 @@ class Fit:
         use_t: bool | None = None,
         rows: "Rows | None" = None,
     ) -> None:
-        self.terms, self.keys = list(names.terms), names.keys
-        self.cov_type = "classical" if robust is None else robust.kind
-        self.use_t = robust is None if use_t is None else bool(use_t)
-        self._e, self._layout, self._names = estimates, layout, names
+        self._name(names, "classical" if robust is None else robust.kind, use_t)
         itemsize = layout.dtype.itemsize if rows is None else rows.itemsize
-        self._model = Model(estimates, robust, self.use_t, rows, itemsize)
+        self._state: Any = Model(estimates, robust, self.use_t, rows, itemsize), layout
+
+    def _name(self, names: Names, cov_type: str, use_t: bool | None) -> None:
+        self.terms, self.keys, self._names = list(names.terms), names.keys, names
+        self.cov_type = cov_type
+        self.use_t = cov_type == "classical" if use_t is None else bool(use_t)
+
+    @classmethod
+    def _begun(
+        cls,
+        coef: Array,
+        stderr: Array,
+        names: Names,
+        use_t: bool | None,
+        finish: Callable[[], "Fit"],
+    ) -> "Fit":
+        """A classical fit that calls `finish` when anything else is read."""
+        self = cls.__new__(cls)
+        self._name(names, "classical", use_t)
+        self.__dict__.update(coef=coef, stderr=stderr, _state=finish)
+        return self
+
+    def _finished(self) -> tuple[Model, Layout]:
+        state = self._state
+        if callable(state):
+            state = self._state = state()._state
+        return state
+
+    @property
+    def _model(self) -> Model:
+        return self._finished()[0]
+
+    @property
+    def _layout(self) -> Layout:
+        return self._finished()[1]
+
+    @property
+    def _e(self) -> Estimates:
+        return self._model.estimates
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle leaves the rows behind."""
-        return self.__dict__ | {"_model": replace(self._model, rows=None)}
+        model, layout = self._finished()
+        return self.__dict__ | {"_state": (replace(model, rows=None), layout)}
 
     def __repr__(self) -> str:
         return f"Fit(coef of shape {self.coef.shape}, cov={self.cov_type!r}; see .summary())"

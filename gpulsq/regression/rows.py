@@ -11,7 +11,7 @@ from gpulsq.operand import cut, length
 from gpulsq.problem import Problem, float_type
 from gpulsq.regression import sandwich
 from gpulsq.regression.estimates import KEPT_MEAT, Estimates, Robust
-from gpulsq.regression.fingerprint import fingerprint, matches
+from gpulsq.regression.fingerprint import watch
 from gpulsq.regression.hac import hac_sums
 from gpulsq.regression.inference import standard_errors
 from gpulsq.regression.pieces import Piece, Spans, pieces
@@ -29,11 +29,10 @@ class Rows:
     kind: str
     lags: int | None
     clusters: tuple[Array, ...]  # an integer for each row, in each way
-    checksum: Any = None  # of the inputs as they were fitted; by default, as they are now
+    unchanged: Any = None  # tells whether the inputs are as they were; by default, as they are now
 
     def __post_init__(self) -> None:
-        if self.checksum is None:
-            self.checksum = fingerprint(self.problem)
+        self.unchanged = self.unchanged or watch(self.problem)
 
     @property
     def itemsize(self) -> int:
@@ -48,7 +47,7 @@ class Rows:
     def verify(self) -> None:
         backend = self.problem.backend
         with backend.session(self.problem.order):
-            if not matches(self.problem, self.checksum):
+            if not self.unchanged():
                 raise InputError(
                     "X, y or weights have been changed since the fit, and this result is computed "
                     "from them when it is first read. Read it before changing them, or fit a copy."
