@@ -28,10 +28,14 @@ from gpulsq.regression.ridge import fixed
 from gpulsq.regression.ridge.data import Regression, penalties
 from gpulsq.regression.ridge.path import predict
 from gpulsq.regression.ridge.search import Search
+from gpulsq.result import Method
 
 __all__ = ["LinearRegression", "Ridge", "RidgeCV"]
 
 SOLVERS = ("auto", "svd", "cholesky", "lsqr", "sparse_cg", "sag", "saga", "lbfgs")
+FACTORIZATIONS: dict[int, str] = {
+    way: way.name.lower().replace("normal", "cholesky") for way in Method
+}
 
 
 def _numbers(value: Any, name: str) -> Array:
@@ -92,15 +96,35 @@ class _Linear(MultiOutputMixin, RegressorMixin, BaseEstimator):
         else:
             self.feature_names_in_ = names
 
-    def _problem(self, X: Any, y: Any, weights: Any, **options: Any) -> Regression:
-        return Regression(*self._inputs(X, y, weights), self.fit_intercept, self.device, **options)
+    def _fit_line(self, X: Array, y: Array, weights: Array, alphas: Any) -> fixed.Line:
+        """With one penalty as a float, or several in an array. The line lies where X does."""
+        intercept, targets = bool(self.fit_intercept), 1 if y.ndim < 2 else y.shape[1]
+        if not isinstance(alphas, float):
+            if len(alphas) not in (1, targets):
+                raise InputError(f"alpha has {len(alphas)} penalties, but y has {targets} targets.")
+            alphas = float(alphas[0]) if (alphas == alphas[0]).all() else alphas
+        shared = isinstance(alphas, float)
+        line = fixed.of_small(X, y, weights, intercept, alphas, self.device) if shared else None
+        if line is None:
+            problem = Regression(X, y, weights, intercept, self.device, alphas if shared else 0.0)
+            with problem.backend.session(problem.order):
+                line = fixed.of_problem(problem, np.atleast_1d(alphas)).moved(problem.delivered)
+        self._keep(X, y, line.coef, line.intercept)
+        return line
 
-    def _keep(self, problem: Regression, coef: Array, intercept: Array, flat: bool) -> None:
-        dtype = np.float32 if problem.inputs["A"].dtype == np.float32 else np.float64
-        coef, intercept = coef.astype(dtype, copy=False), intercept.astype(dtype, copy=False)
-        self.coef_ = problem.delivered(coef[:, 0] if flat else coef.T)
-        intercept = problem.delivered(intercept[0] if problem.vectors else intercept)
-        self.intercept_ = intercept if self.fit_intercept else 0.0
+    def _keep(self, X: Array, y: Array, coef: Array, intercept: Array | None) -> None:
+        """From (d, k) and (k,), where X lies."""
+        flat = y.ndim == 1 or (y.shape[1] == 1 and not isinstance(self, LinearRegression))
+        dtype = X.dtype if X.dtype == np.float32 else np.dtype(float)
+        if coef.dtype != dtype:
+            with np.errstate(over="ignore") if type(X) is np.ndarray else backend_of(X).session():
+                coef = coef.astype(dtype)
+                intercept = None if intercept is None else intercept.astype(dtype)
+        self.coef_ = coef[:, 0] if flat else coef.T
+        if intercept is None or not self.fit_intercept:
+            self.intercept_ = 0.0
+        else:
+            self.intercept_ = intercept[0] if y.ndim == 1 else intercept
 
     def predict(self, X: Any) -> Array:
         """X @ coef_.T + intercept_, on the device where X lies."""
@@ -153,15 +177,10 @@ class LinearRegression(_Linear):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """X is (n, d), y is (n,) or (n, k), and sample_weight is (n,)."""
-        problem = self._problem(X, y, sample_weight)
-        with problem.backend.session(problem.order):
-            coef, intercept, _, singular = fixed.least_squares(problem)
-            assert singular is not None
-            self._keep(problem, coef, intercept, problem.vectors)
-            self.rank_, *arrays = singular
-            arrays = [None if array is None else problem.delivered(array) for array in arrays]
-        self._singular = fixed.Singular(self.rank_, *arrays)
-        self._order = min(problem.inputs["A"].shape)
+        X, y, weights = self._inputs(X, y, sample_weight)
+        singular = self._fit_line(X, y, weights, 0.0).singular
+        assert singular is not None
+        self.rank_, self._singular, self._order = singular.rank, singular, min(X.shape)
         return self
 
     @property
@@ -209,22 +228,11 @@ class Ridge(_Linear):
         """X is (n, d), y is (n,) or (n, k), and sample_weight is (n,)."""
         if self.solver not in SOLVERS:
             raise InputError(f"solver={self.solver!r} is not known. Use one of {SOLVERS}.")
-        alphas = penalties(self.alpha, "alpha")
-        shared = float(alphas[0]) if (alphas == alphas[0]).all() else 0.0
-        problem = self._problem(X, y, sample_weight, ridge=shared, inference=not shared)
-        targets = problem.source.shape[3]
-        if len(alphas) not in (1, targets):
-            raise InputError(f"alpha has {len(alphas)} penalties, but y has {targets} targets.")
-        with problem.backend.session(problem.order):
-            if shared:
-                line = fixed.ridge(problem)
-            elif alphas.any():
-                line = fixed.from_spectrum(problem, alphas)
-            else:
-                line = fixed.least_squares(problem)
-            self._keep(problem, line.coef, line.intercept, targets == 1)
-        self.solver_ = line.method.name.lower().replace("normal", "cholesky")
-        self.n_iter_ = np.ones(targets, int)
+        plain = type(self.alpha) is float and 0 <= self.alpha < np.inf
+        alphas = self.alpha if plain else penalties(self.alpha, "alpha")
+        line = self._fit_line(*self._inputs(X, y, sample_weight), alphas)
+        self.solver_, self.n_iter_ = FACTORIZATIONS[line.method], np.empty(line.coef.shape[1], int)
+        self.n_iter_.fill(1)
         return self
 
 
@@ -260,7 +268,8 @@ class RidgeCV(_Linear):
         if self.cv is not None and self.store_cv_results:
             raise InputError("cv!=None and store_cv_results=True are incompatible.")
         tried = penalties(self.alphas, "alphas")
-        problem = self._problem(X, y, sample_weight)
+        X, y, weights = self._inputs(X, y, sample_weight)
+        problem = Regression(X, y, weights, self.fit_intercept, self.device)
         backend, targets = problem.backend, problem.source.shape[3]
         own = bool(self.alpha_per_target) and targets > 1
         score = None if self.scoring is None else _Score(self, own)
@@ -271,12 +280,11 @@ class RidgeCV(_Linear):
                 if self.store_cv_results:
                     self.cv_results_ = results
             else:
-                X, y = (_for_splitter(problem.inputs[name]) for name in ("A", "b"))
-                scores = search.folds(check_cv(self.cv).split(X, y, groups))
+                scores = search.folds(check_cv(self.cv).split(*map(_for_splitter, (X, y)), groups))
             scores = scores if own else scores.mean(axis=1, keepdims=True)
             # A score may be undefined, as R^2 is on a fold of one row.
             best = np.where(np.isnan(scores), -np.inf, scores).argmax(axis=0)
-            self._keep(problem, *search.solve(tried[best]), targets == 1)
+            self._keep(X, y, *map(problem.delivered, search.solve(tried[best])))
         top = scores[best, np.arange(len(best))]
         self.alpha_ = tried[best] if own else float(tried[best[0]])
         self.best_score_ = top if own else float(top[0])

@@ -15,7 +15,7 @@ from gpulsq.backend.protocol import Array
 from gpulsq.operand import Operand, cut
 from gpulsq.problem import Problem
 
-COPIED_BYTES = 1 << 19  # up to here a copy is the cheaper
+COPIED_BYTES = 1 << 20  # up to here a copy is the cheaper
 COLUMNS_AT_ONCE = 1024
 STRETCH = 4  # a block is read once, so it need not fit in the cache
 IN_PLACE_OF_A_GAP = 0.7390851332151607  # any number that data are unlikely to hold
@@ -25,17 +25,17 @@ class Snapshot:
     """Small arrays on the host, and what they held."""
 
     def __init__(self, arrays: Iterable[np.ndarray]) -> None:
-        self.held = [(array[...], array.tobytes()) for array in arrays]
+        self.held = [(array[...], array.copy("K")) for array in arrays]
 
     @staticmethod
     def suits(array: Array) -> bool:
         return type(array) is np.ndarray and array.nbytes <= COPIED_BYTES
 
     def copies(self) -> list[np.ndarray]:
-        return [np.frombuffer(data, array.dtype).reshape(array.shape) for array, data in self.held]
+        return [copy for _, copy in self.held]
 
     def unchanged(self) -> bool:
-        return all(array.tobytes() == data for array, data in self.held)
+        return all(array.tobytes() == copy.tobytes() for array, copy in self.held)
 
 
 def watch(problem: Problem) -> Callable[[], bool]:

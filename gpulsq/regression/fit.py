@@ -9,10 +9,11 @@ from gpulsq.batch import groups as grouped
 from gpulsq.batch import stacks, windows
 from gpulsq.batch.labels import group_rows
 from gpulsq.errors import InputError, InputTypeError
-from gpulsq.options import Options
+from gpulsq.options import Options, solve_options
 from gpulsq.problem import Problem
 from gpulsq.regression.clusters import codes_of
 from gpulsq.regression.estimates import Estimates, Names, find_constant, first_term
+from gpulsq.regression.fingerprint import Snapshot
 from gpulsq.regression.hac import check_lags
 from gpulsq.regression.inputs import Inputs, errors_in_terms_of, read_inputs
 from gpulsq.regression.pieces import Spans
@@ -21,6 +22,7 @@ from gpulsq.regression.rows import Rows
 from gpulsq.regression.sandwich import covariance_kind
 from gpulsq.regression.summaries import require_clusters
 from gpulsq.regression.totals import Totals, find_totals, totals_after, window_totals
+from gpulsq.solvers import small
 from gpulsq.solvers.answer import Answer
 
 __all__ = ["Fit", "fit"]
@@ -73,15 +75,18 @@ def fit(
     columns that any argument names are not used as features.
     """
     kind = covariance_kind(cov, cluster is not None)
-    options = Options(method=method, ridge=ridge, missing=missing, precise=precise)
+    options = solve_options(method, ridge, missing, None, precise)
     for name, flag in (("intercept", intercept), ("use_t", use_t or False)):
-        if not isinstance(flag, bool | np.bool_):
+        if not isinstance(flag, (bool, np.bool_)):
             raise InputTypeError(f"{name}={flag!r} must be True or False.")
     if groups is not None and window is not None:
         raise InputError("Pass groups or window, not both.")
     if min_rows is not None and window is None:
         raise InputError("min_rows applies only with window=.")
     inputs = read_inputs(X, y, data, weights, cluster, groups, bool(intercept))
+    plain = kind == "classical" and lags is None and groups is None and window is None
+    if plain and (found := _small_fit(inputs, options, use_t, device)):
+        return found
     with errors_in_terms_of(inputs.names):
         problem = Problem(*inputs[:3], options, device, intercept=inputs.intercept, inference=True)
         check_lags(lags, kind, problem.rows)
@@ -93,12 +98,50 @@ def fit(
             robust = None if kind == "classical" else rows.robust()
             at_home = estimates.moved(rows.home)
     layout = problem.layout
-    if spans is None:
+    if spans is not None:
+        layout = layout.segmented(len(spans.starts))
+    elif clusters:
         with at_home.backend.session():
             require_clusters(robust)
-    else:
-        layout = layout.segmented(len(spans.starts))
     return Fit(at_home, layout, names, robust, use_t, rows)
+
+
+def _small_fit(
+    inputs: Inputs, options: Options, use_t: bool | None, device: str | None
+) -> Fit | None:
+    """Here the bookkeeping costs many times the solve, so it waits until it is needed."""
+    X, y, weights, _, _, intercept, names = inputs
+    given = (X, y) if weights is None else (X, y, weights)
+    if options.ridge or options.missing == "drop" or not all(map(Snapshot.suits, given)):
+        return None
+    solved = small.find(X, y, weights, options, device, intercept, whiten=True) if y.size else None
+    if solved is None or solved.spaces is None:
+        return None
+    (whitener, null), rank, snapshot = solved.spaces, solved.rank.item(), Snapshot(given)
+    df = (len(X) if weights is None else np.count_nonzero(weights)) - rank
+    if df <= 0 or not rank:
+        return None
+    stderr = np.sqrt(np.vecdot(whitener, whitener)).T * np.sqrt(solved.rss / df)
+    if rank < len(stderr):
+        stderr[null[0].any(axis=1)] = np.nan
+
+    def finish() -> Fit:
+        X, y, weights = (*snapshot.copies(), None)[:3]
+        problem = Problem(X, y, weights, options, "cpu", intercept=intercept, inference=True)
+        with problem.backend.session():
+            answer = Answer(problem, 1, stderr.shape[1])
+            answer.record_solved(slice(0, 1), slice(0, stderr.shape[1]), solved)
+            estimates = _estimates(problem, answer, totals_after(problem, answer))
+        rows = Rows(problem, estimates, None, "classical", None, (), snapshot.unchanged)
+        whole = Fit(estimates, problem.layout, names, None, use_t, rows)
+        whole._model.stderr = stderr[None]
+        return whole
+
+    coef, errors = (solved.x[0, :, 0], stderr[:, 0]) if y.ndim == 1 else (solved.x[0], stderr)
+    if not X.dtype == y.dtype == np.float32:
+        return Fit._begun(coef.copy(), errors.copy(), names, use_t, finish)
+    with np.errstate(over="ignore"):
+        return Fit._begun(coef.astype(X.dtype), errors.astype(X.dtype), names, use_t, finish)
 
 
 def _solve(

@@ -12,7 +12,7 @@ from gpulsq.backend.protocol import Array, Tile
 from gpulsq.batch.labels import group_rows
 from gpulsq.errors import InputError, InputTypeError, NonFiniteError, ShapeError
 from gpulsq.operand import Index
-from gpulsq.options import Options
+from gpulsq.options import solve_options
 from gpulsq.problem import Problem
 from gpulsq.regression.arrays import on_host, real_array
 from gpulsq.solvers import survey
@@ -35,7 +35,6 @@ class Regression(Problem):
         intercept: bool,
         device: str | None,
         ridge: float = 0.0,
-        inference: bool = True,
     ) -> None:
         X, y = real_array(X, "X"), real_array(y, "y")
         if X.ndim != 2 or not X.size:
@@ -49,9 +48,9 @@ class Regression(Problem):
             weights = real_array(weights, "weights")
             if weights.shape != (len(X),):
                 raise ShapeError(f"weights has shape {weights.shape}, but must be ({len(X)},).")
-        options = Options(ridge=ridge)
+        options = solve_options("auto", ridge)
         super().__init__(
-            X, y, weights, options, device, intercept=bool(intercept), inference=inference
+            X, y, weights, options, device, intercept=bool(intercept), inference=not ridge
         )
 
     def refuse(self, name: str, member: int, row: int, column: int, value: Any) -> NoReturn:

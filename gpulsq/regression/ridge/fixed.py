@@ -1,28 +1,21 @@
 """Fits at given penalties, with the intercept outside both the penalty and the norm."""
 
+from collections.abc import Callable
 from copy import copy
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from gpulsq.backend.devices import backend_of
-from gpulsq.backend.protocol import Array
+from gpulsq.backend.protocol import Array, Solved
 from gpulsq.batch import stacks
-from gpulsq.options import Options
+from gpulsq.options import Options, solve_options
 from gpulsq.problem import Problem
-from gpulsq.regression.ridge.centring import Centring
 from gpulsq.regression.ridge.data import Regression
 from gpulsq.regression.ridge.spectrum import decompose, for_coefficients
 from gpulsq.regression.ridge.svd import graded_svd
-from gpulsq.result import Method
-from gpulsq.solvers import auto, ladder
+from gpulsq.solvers import small
 from gpulsq.solvers.answer import Answer
-from gpulsq.solvers.factorization import accurate
-from gpulsq.solvers.system import System
-
-# A wide X's eigendecomposition, over n^3, in multiples of what the solver spends on n d k.
-SPECTRAL_COST = 4
 
 
 class Singular(NamedTuple):
@@ -38,7 +31,7 @@ class Singular(NamedTuple):
             return self.source
         root, backend = self.source, backend_of(self.source)
         if self.null is not None:
-            root = root - self.null @ _solve(self.null, root, 0.0)[0]
+            root = root - self.null @ _projection(self.null, root)
         return 1 / graded_svd(backend, root, most=self.rank).values[: self.rank][::-1]
 
 
@@ -46,79 +39,66 @@ class Line(NamedTuple):
     """On the problem's device."""
 
     coef: Array  # (d, k)
-    intercept: Array  # (k,)
-    method: Method
-    singular: Singular | None = None
+    intercept: Array | None  # (k,)
+    method: int
+    singular: Singular | None = None  # without a penalty
+
+    def moved(self, move: Callable[[Array], Array]) -> "Line":
+        def each(*arrays: Array) -> list[Array]:
+            return [None if array is None else move(array) for array in arrays]
+
+        coef, intercept = each(self.coef, self.intercept)
+        singular = self.singular and Singular(self.singular.rank, *each(*self.singular[1:]))
+        return Line(coef, intercept, self.method, singular)
 
 
-def least_squares(problem: Regression) -> Line:
-    """With no penalty. `problem` must be for inference."""
-    rows, first = problem.present(), int(problem.intercept)
-    if (problem.rows if rows is None else len(rows)) <= problem.columns:
-        return from_spectrum(problem, np.zeros(1))
-    whole = System.whole(problem, problem.source)
-    (part,) = auto.factorize(whole)
-    system, factorization, rank = part.system, part.factorization, part.factorization.rank
-    # An answer for inference would spend a pass in doubled precision on its whitener.
-    plain = copy(problem)
-    plain.inference = False
-    answer = Answer(plain, 1, whole.shape[3])
-    auto.solve_parts([part._replace(system=replace(system, problem=plain))], whole, answer)
-    units = 1.0 if system.a_scale is None else system.a_scale[0, :, None]
-    whitener = accurate(system, factorization).matrix()[0] * units
-    null = None if factorization.null is None else factorization.null[0] * units
-    return _shortest(answer.x[0], Method(int(answer.method[0])), rank, whitener, null, first)
+def of_small(
+    X: Array, y: Array, weights: Array, intercept: bool, alpha: float, device: str | None
+) -> Line | None:
+    """For a small problem that the kernel takes as it comes."""
+    options = solve_options("auto", alpha)
+    solved = small.find(X, y, weights, options, device, intercept, not alpha) if y.size else None
+    if solved is None or not solved.rank[0]:  # as when the weights are all zero
+        return None
+    return _from_solver(solved, solved.spaces, int(intercept))
 
 
-def _shortest(
-    x: Array, method: Method, rank: int, whitener: Array, null: Array, first: int
-) -> Line:
-    """From the solver's x, which is shortest with the intercept counted."""
-    if not first or rank == len(x):
-        return _line(x, method, first, Singular(rank - first, whitener[first:]))
-    x = (x - null @ _solve(null[1:], x[1:], 0.0)[0]).astype(x.dtype, copy=False)
-    return _line(x, method, first, Singular(rank - 1, whitener[1:], null[1:]))
-
-
-def ridge(problem: Regression) -> Line:
-    """With the problem's own penalty, which is not zero."""
-    sample, alpha, xp = problem.sample(), problem.options.ridge, problem.backend.xp
-    _, count, columns, targets = sample.shape
-    if count < columns and problem.intercept:
-        if count == 1 or targets * columns > SPECTRAL_COST * count**2:
-            return from_spectrum(problem, np.array([alpha]))
-        centring, every = Centring(sample), slice(0, targets)
-        design, centred = xp.empty((count - 1, columns - 1)), xp.empty((count - 1, targets))
-        means = sample.origin + centring.apply(sample.x(sample.every), design)
-        levels = sample.levels(every) + centring.apply(sample.y(sample.every, every), centred)
-        if not xp.isfinite(means).all():
-            ladder.first_pass(sample.system().without_targets(), use_gram=False)  # names any NaN
-        problem.require_finite(levels[None])
-        coef, method = _solve(design, centred, alpha)
-        level = levels - means @ coef
-        return Line(coef.astype(problem.dtype), level.astype(problem.dtype), method)
-    answer = stacks.find_answer(problem)
-    if problem.intercept and int(answer.rank[0]) < columns:
-        # The penalty was lost in rounding, and the solver's norm counts the intercept.
-        return from_spectrum(problem, np.array([alpha]))
-    return _line(answer.x[0], Method(int(answer.method[0])), problem.intercept)
-
-
-def from_spectrum(problem: Regression, alphas: np.ndarray) -> Line:
-    """With one penalty, or one for each target."""
+def of_problem(problem: Regression, alphas: np.ndarray) -> Line:
+    """With one penalty, which the problem has too, or with a different one for each target."""
+    rows, alpha = problem.present(), problem.options.ridge
+    spare = (problem.rows if rows is None else len(rows)) - problem.columns
+    # The solver's route for a wide X has no intercept and no null space.
+    if (spare >= 0 or not problem.intercept) if alpha else (spare > 0 and not alphas.any()):
+        answer = stacks.find_answer(problem)
+        spaces = (answer.whitener, answer.null) if problem.inference else None
+        if line := _from_solver(answer, spaces, int(problem.intercept)):
+            return line
     problem = copy(problem)  # the spectrum is that of X alone, and needs its null space
     problem.options, problem.inference = Options(), True
-    spectrum = for_coefficients(decompose(problem.sample()))
+    spectrum = for_coefficients(decompose(problem.sample(), alpha))
     coef, level = spectrum.solve(problem.backend.xp.asarray(alphas))
     values = spectrum.values[int(problem.intercept) :]
-    return Line(coef, level, Method.SVD, Singular(len(values), values))
+    return Line(coef, level, spectrum.method, Singular(len(values), values))
 
 
-def _solve(a: Array, b: Array, alpha: float) -> tuple[Array, Method]:
-    answer = stacks.find_answer(Problem(a, b, None, Options(ridge=alpha), backend_of(a).name))
-    return answer.x[0], Method(int(answer.method[0]))
+def _from_solver(
+    found: Solved | Answer, spaces: tuple[Array, Array] | None, first: int
+) -> Line | None:
+    """The solver's x is shortest with the intercept counted. `spaces` come without a penalty."""
+    x, rank, singular = found.x[0], int(found.rank[0]), None
+    null = None
+    if first and rank < len(x):
+        if spaces is None:  # the penalty was lost in rounding
+            return None
+        null = spaces[1][0, :, : len(x) - rank]
+        x, null = x - null @ _projection(null[1:], x[1:]), null[1:]
+    if spaces is not None:
+        singular = Singular(rank - first, spaces[0][0, first:, :rank], null)
+    return Line(x[first:], x[0] if first else None, int(found.method[0]), singular)
 
 
-def _line(x: Array, method: Method, first: int, singular: Singular | None = None) -> Line:
-    level = x[0] if first else backend_of(x).xp.zeros(x.shape[1], x.dtype)
-    return Line(x[1:] if first else x, level, method, singular)
+def _projection(a: Array, b: Array) -> Array:
+    """The x that brings a x nearest to b."""
+    options, device = solve_options(), backend_of(a).name
+    found = small.find(a, b, None, options, device)
+    return (found or stacks.find_answer(Problem(a, b, None, options, device))).x[0]

@@ -20,6 +20,7 @@ from gpulsq.regression.ridge.svd import (
     gram_eigen,
     long_runs,
 )
+from gpulsq.result import Method
 from gpulsq.solvers import auto, ladder, normal
 from gpulsq.solvers.factorization import accurate, largest_eigenvalue
 from gpulsq.solvers.system import System, largest_tile
@@ -67,6 +68,7 @@ class Spectrum:
     outside: Array | None = None  # (n, n - r): the rest of the basis, for a wide design
     rotation: Array | None = None  # (r, r): a second factor of `directions`, not multiplied out
     known: Array | None = None  # (r, k): U'y, where it is stored
+    method: Method = Method.SVD
 
     def target_runs(self, width: int = 1) -> list[slice]:
         """Runs of targets whose coordinates, `width` times over, fill a block."""
@@ -143,8 +145,9 @@ class Spectrum:
         return coef, intercept
 
 
-def decompose(sample: Sample) -> Spectrum:
-    return _tall(sample) if sample.count > sample.shape[2] else _wide(sample)
+def decompose(sample: Sample, alpha: float = 0.0) -> Spectrum:
+    """With `alpha`, the result may serve only to `solve` with that penalty."""
+    return _tall(sample) if sample.count > sample.shape[2] else _wide(sample, alpha)
 
 
 def for_coefficients(spectrum: Spectrum) -> Spectrum:
@@ -293,7 +296,7 @@ def _triangle(design: System) -> tuple[Array, bool]:
     return upper if design.a_scale is None else upper / design.a_scale, rough
 
 
-def _wide(sample: Sample) -> Spectrum:
+def _wide(sample: Sample, alpha: float) -> Spectrum:
     """From the rows themselves, with U completed to a square."""
     backend, xp, first = sample.backend, sample.backend.xp, int(sample.problem.intercept)
     _, rows, columns, targets = sample.shape
@@ -304,14 +307,19 @@ def _wide(sample: Sample) -> Spectrum:
         level = (centring.norm * xp.abs(origin + means).max()) ** 2
     size = float(gram[0].trace())
     in_range = thresholds.SMALLEST_SQUARE <= size <= thresholds.LARGEST_SQUARE
-    eigen = gram_eigen(backend, gram) if in_range else None
+    inverse = _penalised_inverse(sample, gram, alpha, size + level) if in_range and alpha else None
+    eigen = gram_eigen(backend, gram) if in_range and inverse is None else None
     del gram
 
     rotation = None
-    if eigen is not None and _is_resolved(sample, eigen[0], eigen[0][0], level):
+    if inverse is not None:
+        # X'P P'y has the penalty in it already, so every direction is kept whole.
+        values, left, rotation = xp.full(len(inverse), xp.inf), inverse, inverse
+    elif eigen is not None and _is_resolved(sample, eigen[0], eigen[0][0], level):
+        values, left, rotation = xp.sqrt(eigen[0]), eigen[1], eigen[1] / eigen[0]
+    if rotation is not None:
         # V = X'U / s. For few targets, applying its two factors costs less than their product.
-        values, left, outside = xp.sqrt(eigen[0]), eigen[1], eigen[1][:, :0]
-        directions, rotation = centred.T, left / eigen[0]
+        directions, outside = centred.T, left[:, :0]
         if centring is not None:
             centred[0, 0], centred[1:, 0] = 1.0, -(rest @ means)
             nothing = xp.zeros(rows - 1)
@@ -329,7 +337,22 @@ def _wide(sample: Sample) -> Spectrum:
     if centring is not None:
         left = centring.restore(left)
         outside = centring.restore(outside)[:, 1:] if outside.shape[1] else left[:, :0]
-    return Spectrum(sample, values, directions, origin, left, None, outside, rotation)
+    method = Method.SVD if inverse is None else Method.NORMAL
+    return Spectrum(sample, values, directions, origin, left, None, outside, rotation, None, method)
+
+
+def _penalised_inverse(sample: Sample, gram: Array, alpha: float, largest: Array) -> Array | None:
+    """P with P P' = (gram + alpha I)^-1, if that is well conditioned and hides no noise.
+
+    No column of X has a squared norm above `largest`.
+    """
+    backend, xp = sample.backend, sample.backend.xp
+    gram = gram + alpha * xp.eye(gram.shape[1])
+    inverse = backend.inverse_cholesky(gram)[0]
+    diagonal = backend.squares(inverse.T[None])[0]  # of the inverse; its sum bounds the norm
+    gain = diagonal @ gram[0].diagonal()
+    noise = sample.problem.cutoff**2 * sample.shape[2] * largest * diagonal.max()
+    return inverse if (gain * RESOLVED_SHARE <= 1) & (noise < 1) else None
 
 
 def _centred(sample: Sample, centring: Centring | None) -> tuple[Array, Array, Array]:
