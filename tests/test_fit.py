@@ -13,8 +13,7 @@ import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpulsq import InputError, InputTypeError, NonFiniteError, ShapeError
-from gpulsq.regression import model, rows
-from gpulsq.regression import fingerprint
+from gpulsq.regression import fingerprint, model, rows
 from gpulsq.regression.fit import fit
 
 RANDOM = np.random.default_rng(0)
@@ -345,6 +344,29 @@ def test_changed_input_is_noticed(device, monkeypatch, change, copied_bytes):
         with pytest.raises(InputError, match="changed since the fit"):
             getattr(found, name)
     assert_allclose(device.get(found.f_pvalue), fit(X, Y, weights=COLUMNS["w"]).f_pvalue)
+
+
+@pytest.mark.parametrize("dtype", ["f8", "f4", "i8"])
+@pytest.mark.parametrize("targets", [0, slice(2)], ids=["vector", "matrix"])
+@pytest.mark.parametrize("kind", ["plain", "no intercept", "dependent", "weighted"])
+def test_a_small_fit_finishes_later_from_the_inputs_as_they_were(monkeypatch, kind, targets, dtype):
+    design, y = (np.round(100 * part).astype(dtype) for part in (X, Y[:, targets]))
+    design = np.column_stack([design, design[:, 0]]) if kind == "dependent" else design
+    options = {"intercept": kind != "no intercept"}
+    if kind == "weighted":
+        options["weights"] = np.arange(len(y)) % 3.0
+    found, kept = fit(design, y, **options), fit(design, y, **options)
+    monkeypatch.setattr(fingerprint, "COPIED_BYTES", 0)
+    expected, close = fit(design, y, **options), {"rtol": 1e-5 if dtype == "f4" else 1e-10}
+    assert_allclose(kept.resid, expected.resid, **close)
+    for name in ("coef", "stderr"):
+        assert getattr(found, name).dtype == getattr(expected, name).dtype
+        assert_allclose(getattr(found, name), getattr(expected, name), **close)
+    for array in (design, y, options.get("weights", y), found.coef, found.stderr):
+        array[...] = -1
+    for some in (pickle.loads(pickle.dumps(found)), found):
+        for name in ("tvalues", "cov", "r2", "aic", "fvalue", "nobs", "estimable"):
+            assert_allclose(getattr(some, name), getattr(expected, name), **close)
 
 
 def test_a_pickle_keeps_all_but_the_rows(make):

@@ -151,6 +151,32 @@ def test_types_frames_and_pickling(name):
             model.predict(frame[["v", "u"]])
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_a_refit_replaces_the_features(name):
+    X, y, _ = random_data(20, 3, 1)
+    model = getattr(ours, name)().fit(pd.DataFrame(X, columns=list("uvw")), pd.Series(y[:, 0]))
+    assert model.feature_names_in_.dtype == object and model.n_features_in_ == 3
+    for unnamed in (X[:, :2], pd.DataFrame(X[:, :2])):
+        model.fit(pd.DataFrame(X, columns=list("uvw")), y).fit(unnamed, y)
+        assert not hasattr(model, "feature_names_in_") and model.n_features_in_ == 2
+    with pytest.raises(TypeError, match="string names"):
+        model.fit(pd.DataFrame(X, columns=["u", 1, 2]), y)
+
+
+@pytest.mark.parametrize("shape", [(20, 3), (4, 9)], ids=str)
+@pytest.mark.parametrize("name", NAMES)
+def test_bad_numbers_are_named(device, name, shape):
+    (X, y, w), model = random_data(*shape, 2), getattr(ours, name)()
+    for inputs, words in [
+        ((np.where(X[2, 1] == X, np.nan, X), y, w), r"X\[2, 1\] is NaN"),
+        ((X, np.where(y == y[3, 1], np.inf, y), w), r"y\[3, 1\] is infinite"),
+        ((X, y, np.where(w == w[1], -1e-9, w)), r"weights\[1\] is negative"),
+        ((X, y, 0 * w), "all zero"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            model.fit(*map(device.put, inputs))
+
+
 def test_a_pipeline_in_a_grid_search():
     X, y, _ = random_data(40, 5, 2)
     found, expected = (

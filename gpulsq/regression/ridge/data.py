@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from gpulsq.backend.protocol import Array, Tile
+from gpulsq.backend.protocol import Array, Limits, Tile
 from gpulsq.batch.labels import group_rows
 from gpulsq.errors import InputError, InputTypeError, NonFiniteError, ShapeError
 from gpulsq.operand import Index
@@ -22,6 +22,8 @@ from gpulsq.source import Source
 ONE = slice(0, 1)  # the only member
 # NumPy's loops are slow along a shorter axis, so a block with fewer columns is stored by column.
 SHORT_AXIS = 24
+# Nothing here reports an rss, so the solver need not spend a pass on that of a close fit.
+UNUSED_RSS_TOLERANCE = 1e30
 
 
 class Regression(Problem):
@@ -52,6 +54,11 @@ class Regression(Problem):
         super().__init__(
             X, y, weights, options, device, intercept=bool(intercept), inference=not ridge
         )
+
+        self.rss_tolerance = UNUSED_RSS_TOLERANCE
+
+    def limits(self, tile: Tile) -> Limits:
+        return super().limits(tile)._replace(rss_tolerance=self.rss_tolerance)
 
     def refuse(self, name: str, member: int, row: int, column: int, value: Any) -> NoReturn:
         if name == "A":
