@@ -117,7 +117,8 @@ class _Linear(MultiOutputMixin, RegressorMixin, BaseEstimator):
         flat = y.ndim == 1 or (y.shape[1] == 1 and not isinstance(self, LinearRegression))
         dtype = X.dtype if X.dtype == np.float32 else np.dtype(float)
         if coef.dtype != dtype:
-            with np.errstate(over="ignore") if type(X) is np.ndarray else backend_of(X).session():
+            on_cpu = isinstance(X, np.ndarray)  # where a session would cost more than the fit
+            with np.errstate(over="ignore") if on_cpu else backend_of(X).session():
                 coef = coef.astype(dtype)
                 intercept = None if intercept is None else intercept.astype(dtype)
         self.coef_ = coef[:, 0] if flat else coef.T
