@@ -22,19 +22,27 @@ except ModuleNotFoundError as error:
 from gpulsq.backend.devices import as_array, backend_of, deliver
 from gpulsq.backend.protocol import Array
 from gpulsq.errors import InputError, InputTypeError, NonFiniteError
+from gpulsq.regression import frames
 from gpulsq.regression.arrays import on_host
 from gpulsq.regression.ridge import fixed
 from gpulsq.regression.ridge.data import Regression, penalties
 from gpulsq.regression.ridge.path import predict
 from gpulsq.regression.ridge.search import Search
+from gpulsq.result import Method
 
 __all__ = ["LinearRegression", "Ridge", "RidgeCV"]
 
 SOLVERS = ("auto", "svd", "cholesky", "lsqr", "sparse_cg", "sag", "saga", "lbfgs")
+FACTORIZATIONS: dict[int, str] = {
+    way: way.name.lower().replace("normal", "cholesky") for way in Method
+}
 
 
-def _numbers(value: Any, name: str, **shape: Any) -> Array:
+def _numbers(value: Any, name: str) -> Array:
     """An array, with scikit-learn's conversions and messages but none of its passes."""
+    ready = frames.plain(value)
+    if ready and ready.values.size and ready.values.ndim in (2, 2 if name == "X" else 1):
+        return ready.values
     if hasattr(value, "toarray"):
         raise InputTypeError(
             f"{name} is sparse, and gpulsq needs dense data. Pass {name}.toarray()."
@@ -48,7 +56,8 @@ def _numbers(value: Any, name: str, **shape: Any) -> Array:
     # Integers stay as they are: the solver converts them a tile at a time.
     numeric = isinstance(value, np.ndarray) and value.dtype.kind in "biu"
     dtype = None if numeric else (np.float64, np.float32)
-    return check_array(value, dtype=dtype, ensure_all_finite=False, input_name=name, **shape)
+    checks = {"ensure_all_finite": False, "ensure_2d": name == "X"}
+    return check_array(value, dtype=dtype, input_name=name, **checks)
 
 
 class _Linear(MultiOutputMixin, RegressorMixin, BaseEstimator):
@@ -57,30 +66,66 @@ class _Linear(MultiOutputMixin, RegressorMixin, BaseEstimator):
     coef_: Array
     intercept_: Array
 
-    def _problem(self, X: Any, y: Any, weights: Any, **options: Any) -> Regression:
+    def _inputs(self, X: Any, y: Any, weights: Any) -> tuple[Array, Array, Array | None]:
         if getattr(self, "positive", False):
             raise InputError(
                 "positive=True is not supported: gpulsq solves without constraints. Use "
                 f"sklearn.linear_model.{type(self).__name__} for that."
             )
-        if not isinstance(self.fit_intercept, bool | np.bool_):
+        if not isinstance(self.fit_intercept, (bool, np.bool_)):
             raise InputError(f"fit_intercept={self.fit_intercept!r} must be True or False.")
         array = _numbers(X, "X")
-        validate_data(self, X if hasattr(X, "columns") else array, y, skip_check_array=True)
-        y = _numbers(y, "y", ensure_2d=False)
+        self._note_features(X, array, y)
+        y = _beside(array, _numbers(y, "y"))
+        if weights is None:
+            return array, y, None
         if isinstance(weights, Real):
             weights = np.full(len(array), float(weights))
-        elif weights is not None:
-            weights = _numbers(weights, "sample_weight", ensure_2d=False)
-        y, weights = (_beside(array, part) for part in (y, weights))
-        return Regression(array, y, weights, self.fit_intercept, self.device, **options)
+        return array, y, _beside(array, _numbers(weights, "sample_weight"))
 
-    def _keep(self, problem: Regression, coef: Array, intercept: Array, flat: bool) -> None:
-        dtype = np.float32 if problem.inputs["A"].dtype == np.float32 else np.float64
-        coef, intercept = coef.astype(dtype, copy=False), intercept.astype(dtype, copy=False)
-        self.coef_ = problem.delivered(coef[:, 0] if flat else coef.T)
-        intercept = problem.delivered(intercept[0] if problem.vectors else intercept)
-        self.intercept_ = intercept if self.fit_intercept else 0.0
+    def _note_features(self, X: Any, array: Array, y: Any) -> None:
+        """`validate_data` takes longer than a small fit, so it gets only the unusual cases."""
+        columns = getattr(X, "columns", None)
+        names = None if columns is None else np.array(columns, object)
+        if y is None or array.ndim != 2 or (names is not None and set(map(type, names)) != {str}):
+            validate_data(self, array if names is None else X, y, skip_check_array=True)
+            return
+        self.n_features_in_ = array.shape[1]
+        if names is None:
+            self.__dict__.pop("feature_names_in_", None)
+        else:
+            self.feature_names_in_ = names
+
+    def _fit_line(self, X: Array, y: Array, weights: Array, alphas: Any) -> fixed.Line:
+        """With one penalty as a float, or several in an array. The line lies where X does."""
+        intercept, targets = bool(self.fit_intercept), 1 if y.ndim < 2 else y.shape[1]
+        if not isinstance(alphas, float):
+            if len(alphas) not in (1, targets):
+                raise InputError(f"alpha has {len(alphas)} penalties, but y has {targets} targets.")
+            alphas = float(alphas[0]) if (alphas == alphas[0]).all() else alphas
+        shared = isinstance(alphas, float)
+        line = fixed.of_small(X, y, weights, intercept, alphas, self.device) if shared else None
+        if line is None:
+            problem = Regression(X, y, weights, intercept, self.device, alphas if shared else 0.0)
+            with problem.backend.session(problem.order):
+                line = fixed.of_problem(problem, np.atleast_1d(alphas)).moved(problem.delivered)
+        self._keep(X, y, line.coef, line.intercept)
+        return line
+
+    def _keep(self, X: Array, y: Array, coef: Array, intercept: Array | None) -> None:
+        """From (d, k) and (k,), where X lies."""
+        flat = y.ndim == 1 or (y.shape[1] == 1 and not isinstance(self, LinearRegression))
+        dtype = X.dtype if X.dtype == np.float32 else np.dtype(float)
+        if coef.dtype != dtype:
+            on_cpu = isinstance(X, np.ndarray)  # where a session would cost more than the fit
+            with np.errstate(over="ignore") if on_cpu else backend_of(X).session():
+                coef = coef.astype(dtype)
+                intercept = None if intercept is None else intercept.astype(dtype)
+        self.coef_ = coef[:, 0] if flat else coef.T
+        if intercept is None or not self.fit_intercept:
+            self.intercept_ = 0.0
+        else:
+            self.intercept_ = intercept[0] if y.ndim == 1 else intercept
 
     def predict(self, X: Any) -> Array:
         """X @ coef_.T + intercept_, on the device where X lies."""
@@ -102,9 +147,9 @@ class _Linear(MultiOutputMixin, RegressorMixin, BaseEstimator):
         return r2_score(on_host(y), on_host(self.predict(X)), sample_weight=weights)
 
 
-def _beside(X: Array, array: Array | None) -> Array | None:
+def _beside(X: Array, array: Array) -> Array:
     """As in scikit-learn, y and the weights follow X to its device."""
-    if array is None or backend_of(array) is backend_of(X):
+    if type(array) is type(X) is np.ndarray or backend_of(array) is backend_of(X):
         return array
     return deliver(array, backend_of(array), X)
 
@@ -133,15 +178,25 @@ class LinearRegression(_Linear):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """X is (n, d), y is (n,) or (n, k), and sample_weight is (n,)."""
-        problem = self._problem(X, y, sample_weight)
-        with problem.backend.session(problem.order):
-            coef, intercept, _, values = fixed.least_squares(problem)
-            assert values is not None
-            self._keep(problem, coef, intercept, problem.vectors)
-            singular = problem.backend.xp.zeros(min(problem.inputs["A"].shape), self.coef_.dtype)
-            singular[: len(values)] = values
-            self.rank_, self.singular_ = len(values), problem.delivered(singular)
+        X, y, weights = self._inputs(X, y, sample_weight)
+        singular = self._fit_line(X, y, weights, 0.0).singular
+        assert singular is not None
+        self.rank_, self._singular, self._order = singular.rank, singular, min(X.shape)
         return self
+
+    @property
+    def singular_(self) -> Array:
+        """Found when first read."""
+        backend = backend_of(self._singular.source)
+        with backend.session(self._order):
+            self._singular = fixed.Singular(self.rank_, self._singular.values())
+            padded = backend.xp.zeros(self._order, self.coef_.dtype)
+            padded[: self.rank_] = self._singular.source
+        return padded
+
+    def __getstate__(self) -> Any:
+        hasattr(self, "singular_")  # so that a pickle holds d values, and not their d x d source
+        return super().__getstate__()
 
 
 class Ridge(_Linear):
@@ -174,22 +229,11 @@ class Ridge(_Linear):
         """X is (n, d), y is (n,) or (n, k), and sample_weight is (n,)."""
         if self.solver not in SOLVERS:
             raise InputError(f"solver={self.solver!r} is not known. Use one of {SOLVERS}.")
-        alphas = penalties(self.alpha, "alpha")
-        shared = float(alphas[0]) if (alphas == alphas[0]).all() else 0.0
-        problem = self._problem(X, y, sample_weight, ridge=shared, inference=not shared)
-        targets = problem.source.shape[3]
-        if len(alphas) not in (1, targets):
-            raise InputError(f"alpha has {len(alphas)} penalties, but y has {targets} targets.")
-        with problem.backend.session(problem.order):
-            if shared:
-                line = fixed.ridge(problem)
-            elif alphas.any():
-                line = fixed.from_spectrum(problem, alphas)
-            else:
-                line = fixed.least_squares(problem)
-            self._keep(problem, line.coef, line.intercept, targets == 1)
-        self.solver_ = line.method.name.lower().replace("normal", "cholesky")
-        self.n_iter_ = np.ones(targets, int)
+        plain = type(self.alpha) is float and 0 <= self.alpha < np.inf
+        alphas = self.alpha if plain else penalties(self.alpha, "alpha")
+        line = self._fit_line(*self._inputs(X, y, sample_weight), alphas)
+        self.solver_, self.n_iter_ = FACTORIZATIONS[line.method], np.empty(line.coef.shape[1], int)
+        self.n_iter_.fill(1)
         return self
 
 
@@ -225,7 +269,8 @@ class RidgeCV(_Linear):
         if self.cv is not None and self.store_cv_results:
             raise InputError("cv!=None and store_cv_results=True are incompatible.")
         tried = penalties(self.alphas, "alphas")
-        problem = self._problem(X, y, sample_weight)
+        X, y, weights = self._inputs(X, y, sample_weight)
+        problem = Regression(X, y, weights, self.fit_intercept, self.device)
         backend, targets = problem.backend, problem.source.shape[3]
         own = bool(self.alpha_per_target) and targets > 1
         score = None if self.scoring is None else _Score(self, own)
@@ -236,12 +281,11 @@ class RidgeCV(_Linear):
                 if self.store_cv_results:
                     self.cv_results_ = results
             else:
-                X, y = (_for_splitter(problem.inputs[name]) for name in ("A", "b"))
-                scores = search.folds(check_cv(self.cv).split(X, y, groups))
+                scores = search.folds(check_cv(self.cv).split(*map(_for_splitter, (X, y)), groups))
             scores = scores if own else scores.mean(axis=1, keepdims=True)
             # A score may be undefined, as R^2 is on a fold of one row.
             best = np.where(np.isnan(scores), -np.inf, scores).argmax(axis=0)
-            self._keep(problem, *search.solve(tried[best]), targets == 1)
+            self._keep(X, y, *map(problem.delivered, search.solve(tried[best])))
         top = scores[best, np.arange(len(best))]
         self.alpha_ = tried[best] if own else float(tried[best[0]])
         self.best_score_ = top if own else float(top[0])

@@ -110,6 +110,29 @@ def test_hard_data_against_exact_arithmetic(device, kind, shape):
         assert device.get(model.intercept_) == pytest.approx(level, rel=1e-7)
 
 
+@pytest.mark.parametrize("kind", ["trap in units", "singleton in units", "outlier"])
+def test_a_wide_graded_ridge_with_many_targets(device, kind):
+    X, y, w = random_data(10, 16, 40)
+    spoil(kind, X, y)
+    (_, *coef), norms = exact_path(X, y[:, 0], w, [0.3], True)[0][0], X.std(axis=0)
+    found = device.get(ours.Ridge(0.3).fit(device.put(X), device.put(y), w).coef_)[0]
+    assert np.linalg.norm((found - coef) * norms) <= 1e-10 * np.linalg.norm(coef * norms)
+
+
+@pytest.mark.parametrize("shape", [(30, 5), (5, 9)], ids=str)
+def test_singular_values_outlast_the_input_and_follow_a_refit(shape):
+    X, y, _ = random_data(*shape, 1)
+    spoil("trap", X, y)
+    expected, model = np.linalg.svdvals(X - X.mean(axis=0)), ours.LinearRegression()
+    assert not hasattr(model, "singular_")
+    for factor in (1, 3):
+        design = X * factor
+        model.fit(design, y)
+        design[:] = 0
+        for fitted in (pickle.loads(pickle.dumps(model)), model):
+            np.testing.assert_allclose(fitted.singular_, expected * factor, atol=1e-12)
+
+
 def test_the_intercept_is_outside_the_norm(device):
     X = np.eye(4)[np.arange(40) % 4]
     assert_same(device, "LinearRegression", X, X @ [1, 2, 3, 4], None)
@@ -126,6 +149,32 @@ def test_types_frames_and_pickling(name):
         assert list(model.feature_names_in_) == ["u", "v"]
         with pytest.raises(ValueError, match="same order"):
             model.predict(frame[["v", "u"]])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_refit_replaces_the_features(name):
+    X, y, _ = random_data(20, 3, 1)
+    model = getattr(ours, name)().fit(pd.DataFrame(X, columns=list("uvw")), pd.Series(y[:, 0]))
+    assert model.feature_names_in_.dtype == object and model.n_features_in_ == 3
+    for unnamed in (X[:, :2], pd.DataFrame(X[:, :2])):
+        model.fit(pd.DataFrame(X, columns=list("uvw")), y).fit(unnamed, y)
+        assert not hasattr(model, "feature_names_in_") and model.n_features_in_ == 2
+    with pytest.raises(TypeError, match="string names"):
+        model.fit(pd.DataFrame(X, columns=["u", 1, 2]), y)
+
+
+@pytest.mark.parametrize("shape", [(20, 3), (4, 9)], ids=str)
+@pytest.mark.parametrize("name", NAMES)
+def test_bad_numbers_are_named(device, name, shape):
+    (X, y, w), model = random_data(*shape, 2), getattr(ours, name)()
+    for inputs, words in [
+        ((np.where(X[2, 1] == X, np.nan, X), y, w), r"X\[2, 1\] is NaN"),
+        ((X, np.where(y == y[3, 1], np.inf, y), w), r"y\[3, 1\] is infinite"),
+        ((X, y, np.where(w == w[1], -1e-9, w)), r"weights\[1\] is negative"),
+        ((X, y, 0 * w), "all zero"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            model.fit(*map(device.put, inputs))
 
 
 def test_a_pipeline_in_a_grid_search():

@@ -1,108 +1,104 @@
 """Fits at given penalties, with the intercept outside both the penalty and the norm."""
 
+from collections.abc import Callable
 from copy import copy
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from gpulsq.backend.protocol import Array
+from gpulsq.backend.devices import backend_of
+from gpulsq.backend.protocol import Array, Solved
 from gpulsq.batch import stacks
-from gpulsq.options import Options
+from gpulsq.options import Options, solve_options
 from gpulsq.problem import Problem
-from gpulsq.regression.ridge.centring import Centring
 from gpulsq.regression.ridge.data import Regression
-from gpulsq.regression.ridge.spectrum import Spectrum, decompose, for_coefficients
+from gpulsq.regression.ridge.spectrum import decompose, for_coefficients
 from gpulsq.regression.ridge.svd import graded_svd
-from gpulsq.result import Method
-from gpulsq.solvers import auto, ladder
+from gpulsq.solvers import small
 from gpulsq.solvers.answer import Answer
-from gpulsq.solvers.factorization import accurate
+
+
+class Singular(NamedTuple):
+    """What the singular values of the centred X come from. They cost more than the fit."""
+
+    rank: int
+    source: Array  # the values themselves, or a root (d, r) of the Gram matrix's pseudoinverse
+    null: Array | None = None  # (d, q): what is still to be projected out of that root
+
+    def values(self) -> Array:
+        """As many as the rank, in descending order."""
+        if self.source.ndim == 1:
+            return self.source
+        root, backend = self.source, backend_of(self.source)
+        if self.null is not None:
+            root = root - self.null @ _projection(self.null, root)
+        return 1 / graded_svd(backend, root, most=self.rank).values[: self.rank][::-1]
 
 
 class Line(NamedTuple):
     """On the problem's device."""
 
     coef: Array  # (d, k)
-    intercept: Array  # (k,)
-    method: Method
-    values: Array | None = None  # the centred X's singular values, as many as its rank
+    intercept: Array | None  # (k,)
+    method: int
+    singular: Singular | None = None  # without a penalty
+
+    def moved(self, move: Callable[[Array], Array]) -> "Line":
+        def each(*arrays: Array) -> list[Array]:
+            return [None if array is None else move(array) for array in arrays]
+
+        coef, intercept = each(self.coef, self.intercept)
+        singular = self.singular and Singular(self.singular.rank, *each(*self.singular[1:]))
+        return Line(coef, intercept, self.method, singular)
 
 
-def least_squares(problem: Regression) -> Line:
-    """With no penalty. `problem` must be for inference."""
-    backend, xp, first = problem.backend, problem.backend.xp, int(problem.intercept)
-    rows = problem.present()
-    if (problem.rows if rows is None else len(rows)) <= problem.columns:
-        return from_spectrum(problem, np.zeros(1))
-    whole = problem.system(None)
-    (part,) = auto.factorize(whole)
-    system, factorization, rank = part.system, part.factorization, part.factorization.rank
-    # An answer for inference would spend a pass in doubled precision on its whitener.
-    plain = copy(problem)
-    plain.inference = False
-    answer = Answer(plain, 1, whole.shape[3])
-    auto.solve_parts([part._replace(system=replace(system, problem=plain))], whole, answer)
-    units = 1.0 if system.a_scale is None else system.a_scale[0, :, None]
-    x, whitener = answer.x[0], accurate(system, factorization).matrix()[0] * units
-    if first and rank < problem.columns:
-        # The solver's x is shortest with the intercept counted. Slide it along the null space.
-        assert factorization.null is not None
-        null, both = factorization.null[0] * units, xp.concatenate([x, whitener], axis=1)
-        both -= null @ _solve(problem, null[1:], both[1:], 0.0)[0]
-        x, whitener = both[:, : x.shape[1]].astype(problem.dtype), both[:, x.shape[1] :]
-    # These rows of the whitener are a root of the centred Gram matrix's pseudoinverse.
-    inverses = graded_svd(backend, whitener[first:], most=rank - first).values
-    values = 1 / inverses[: rank - first][::-1]
-    return _line(problem, x, Method(int(answer.method[0])))._replace(values=values)
+def of_small(
+    X: Array, y: Array, weights: Array, intercept: bool, alpha: float, device: str | None
+) -> Line | None:
+    """For a small problem that the kernel takes as it comes."""
+    options = solve_options("auto", alpha)
+    solved = small.find(X, y, weights, options, device, intercept, not alpha) if y.size else None
+    if solved is None or not solved.rank[0]:  # as when the weights are all zero
+        return None
+    return _from_solver(solved, solved.spaces, int(intercept))
 
 
-def ridge(problem: Regression) -> Line:
-    """With the problem's own penalty, which is not zero."""
+def of_problem(problem: Regression, alphas: np.ndarray) -> Line:
+    """With one penalty, which the problem has too, or with a different one for each target."""
     rows, alpha = problem.present(), problem.options.ridge
-    system = problem.system(rows)
-    _, count, columns, targets = system.shape
-    if count < columns and problem.intercept:
-        if count == 1 or targets > columns:  # centring would copy all the targets
-            return from_spectrum(problem, np.array([alpha]))
-        ladder.first_pass(system.without_targets(), use_gram=False)  # names any NaN
-        centring, (a, b, _) = Centring.of(system), system.tile(slice(0, count))
-        problem.require_finite(b[0])
-        (design, means), (centred, levels) = centring.apply(a[0, :, 1:]), centring.apply(b[0])
-        coef, method = _solve(problem, design, centred, alpha)
-        level = b[0, centring.anchor] + levels - (a[0, centring.anchor, 1:] + means) @ coef
-        return Line(coef.astype(problem.dtype), level.astype(problem.dtype), method)
-    answer = stacks.find_answer(problem)
-    if problem.intercept and int(answer.rank[0]) < columns:
-        # The penalty was lost in rounding, and the solver's norm counts the intercept.
-        X, y, weights = map(problem.inputs.get, ("A", "b", "weights"))
-        plain = Regression(X, y, weights, True, problem.backend.name)
-        return from_spectrum(plain, np.array([alpha]))
-    return _line(problem, answer.x[0], Method(int(answer.method[0])))
+    spare = (problem.rows if rows is None else len(rows)) - problem.columns
+    # The solver's route for a wide X has no intercept and no null space.
+    if (spare >= 0 or not problem.intercept) if alpha else (spare > 0 and not alphas.any()):
+        answer = stacks.find_answer(problem)
+        spaces = (answer.whitener, answer.null) if problem.inference else None
+        if line := _from_solver(answer, spaces, int(problem.intercept)):
+            return line
+    problem = copy(problem)  # the spectrum is that of X alone, and needs its null space
+    problem.options, problem.inference = Options(), True
+    spectrum = for_coefficients(decompose(problem.sample(), alpha))
+    coef, level = spectrum.solve(problem.backend.xp.asarray(alphas))
+    values = spectrum.values[int(problem.intercept) :]
+    return Line(coef, level, spectrum.method, Singular(len(values), values))
 
 
-def from_spectrum(problem: Regression, alphas: np.ndarray) -> Line:
-    """With one penalty, or one for each target."""
-    spectrum = decompose(problem.system(problem.present()))
-    coef, level = coefficients(spectrum, problem.backend.xp.asarray(alphas))
-    return Line(coef, level, Method.SVD, spectrum.values[int(problem.intercept) :])
+def _from_solver(
+    found: Solved | Answer, spaces: tuple[Array, Array] | None, first: int
+) -> Line | None:
+    """The solver's x is shortest with the intercept counted. `spaces` come without a penalty."""
+    x, rank, singular = found.x[0], int(found.rank[0]), None
+    null = None
+    if first and rank < len(x):
+        if spaces is None:  # the penalty was lost in rounding
+            return None
+        null = spaces[1][0, :, : len(x) - rank]
+        x, null = x - null @ _projection(null[1:], x[1:]), null[1:]
+    if spaces is not None:
+        singular = Singular(rank - first, spaces[0][0, first:, :rank], null)
+    return Line(x[first:], x[0] if first else None, int(found.method[0]), singular)
 
 
-def coefficients(spectrum: Spectrum, alphas: Array) -> tuple[Array, Array]:
-    """The final coefficients and intercepts, checked, for one penalty or one for each target."""
-    problem, xp = spectrum.system.problem, spectrum.system.backend.xp
-    assert isinstance(problem, Regression)
-    coef, level = for_coefficients(spectrum).solve(alphas + xp.zeros(spectrum.system.shape[3]))
-    problem.require_finite(xp.stack([coef.sum(axis=0, dtype=float), level]))
-    return coef, level
-
-
-def _solve(problem: Problem, a: Array, b: Array, alpha: float) -> tuple[Array, Method]:
-    answer = stacks.find_answer(Problem(a, b, None, Options(ridge=alpha), None, placed_as=problem))
-    return answer.x[0], Method(int(answer.method[0]))
-
-
-def _line(problem: Problem, x: Array, method: Method) -> Line:
-    if problem.intercept:
-        return Line(x[1:], x[0], method)
-    return Line(x, problem.backend.xp.zeros(x.shape[1], x.dtype), method)
+def _projection(a: Array, b: Array) -> Array:
+    """The x that brings a x nearest to b."""
+    options, device = solve_options(), backend_of(a).name
+    found = small.find(a, b, None, options, device)
+    return (found or stacks.find_answer(Problem(a, b, None, options, device))).x[0]
