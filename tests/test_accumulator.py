@@ -21,6 +21,13 @@ from tests.problems import DTYPES, FINITE, call, dummies, gaussian, run, target,
 from tests.test_reference import CEILINGS, digits, folder, read_nist  # noqa: F401
 
 
+@pytest.fixture
+def plans(monkeypatch):
+    """Plain sums even for the chunks that kernels would sum in doubled precision."""
+    for name in ("CHECKED_CYCLES", "CHECKED_ROWS", "FREE_COLUMNS"):
+        monkeypatch.setattr(plain, name, 0)
+
+
 def fed(device, A, b, weights=None, cuts=(0, 1, 1, 3, 20), **options):
     accumulator = Accumulator(**options)
     for start, stop in pairwise([0, *cuts, len(A)]):
@@ -82,7 +89,7 @@ def everyday(kind, n=4500):
 @pytest.mark.parametrize(
     "kind", ["good", "constant", "offset", "trap", "trap offset", "exact", "zero", "complex offset"]
 )
-def test_everyday_data_takes_the_fast_route(device, kind, weighted, monkeypatch):
+def test_everyday_data_takes_the_fast_route(device, kind, weighted, plans, monkeypatch):
     A, b = everyday(kind)
     weights = problems.row_weights(len(A)) if weighted else None
     if weighted:
@@ -97,7 +104,7 @@ def test_everyday_data_takes_the_fast_route(device, kind, weighted, monkeypatch)
     assert_allclose(found.rss, expected.rss, rtol=1e-9)
 
 
-def test_a_plan_that_stops_suiting_is_dropped(device):
+def test_a_plan_that_stops_suiting_is_dropped(device, plans):
     kinds = ["trap offset", "good", "exact", "offset", "zero"]
     A, b = (np.concatenate(part) for part in zip(*(everyday(k, 2100) for k in kinds), strict=True))
     A[-2100:, 2] = 1e-200
@@ -319,7 +326,7 @@ def test_waiting_chunks_may_change_type_and_weights():
     assert_solves(total.update(A[30:].real, b[30:]).solve(), A, b, weights=weights)
 
 
-def test_short_chunks_share_passes_and_one_plan(monkeypatch):
+def test_short_chunks_share_passes_and_one_plan(plans, monkeypatch):
     (A, b), calls, total = everyday("offset", 200_000), [], Accumulator()
     for name in ("reduce", "_plan"):
         own = getattr(plain, name)
@@ -333,7 +340,7 @@ def test_short_chunks_share_passes_and_one_plan(monkeypatch):
 
 @pytest.mark.parametrize("levels", [2, 3, 5, 7])
 @pytest.mark.parametrize("rows", [4500, 9000, 17_000])
-def test_balanced_designs_take_the_fast_route(levels, rows, monkeypatch):
+def test_balanced_designs_take_the_fast_route(levels, rows, plans, monkeypatch):
     A, b = dummies(rows, levels)[0], gaussian(rows)
     monkeypatch.setattr(exact_route, "reduce", None)
     assert_allclose(Accumulator().update(A, b).solve().x, gpulsq.solve(A, b).x, atol=1e-13)
@@ -341,7 +348,7 @@ def test_balanced_designs_take_the_fast_route(levels, rows, monkeypatch):
 
 @pytest.mark.parametrize("shape", [(700, 200, 1), (40, 3, 4000)])
 @pytest.mark.parametrize("offset", [0, 100])
-def test_short_but_large_chunks_take_the_fast_route(device, shape, offset, monkeypatch):
+def test_short_but_large_chunks_take_the_fast_route(device, shape, offset, plans, monkeypatch):
     n, d, k = shape
     A, b = gaussian((n, d)) + offset, gaussian((n, k), seed=1)
     monkeypatch.setattr(exact_route, "reduce", None)

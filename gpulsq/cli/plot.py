@@ -7,7 +7,7 @@ import numpy as np
 from gpulsq.cli.messages import note, quoted
 from gpulsq.options import Options
 from gpulsq.problem import Problem
-from gpulsq.regression.results import Fit
+from gpulsq.regression.results import Fit, parts_of
 from gpulsq.regression.rows import Rows
 from gpulsq.streaming.chunks import Chunk
 
@@ -50,10 +50,11 @@ class Sample:
 
     def _attached_to(self, fit: Fit) -> Fit:
         """The same estimates, holding these rows. A streamed fit has none."""
+        estimates, layout, names, _ = parts_of(fit)
         x, y, weights = (*self.arrays, None)[:3]
         problem = Problem(x, y, weights, self.options, "cpu", intercept=self.intercept)
-        if fit._layout.own_rows:
+        if layout.own_rows:
             problem.separate_targets()
         with problem.backend.session(problem.order):
-            rows = Rows(problem, fit._e, None, "classical", None, ())
-        return Fit(fit._e, fit._layout, fit._names, rows=rows)
+            rows = Rows(problem, estimates, None, "classical", None, ())
+        return Fit(estimates, layout, names, rows=rows)

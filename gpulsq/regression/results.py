@@ -325,3 +325,8 @@ class Fit:
         from gpulsq.regression.plots import plot_fit
 
         return plot_fit(self, target, at)
+
+
+def parts_of(fit: Fit) -> tuple[Estimates, Layout, Names, Robust | None]:
+    """What a fit was made from, for code that makes another of it."""
+    return fit._e, fit._layout, fit._names, fit._model.robust

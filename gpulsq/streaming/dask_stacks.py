@@ -20,7 +20,7 @@ from gpulsq.problem import Problem
 from gpulsq.regression import fit as regression
 from gpulsq.regression.arrays import on_host
 from gpulsq.regression.estimates import Estimates, Robust
-from gpulsq.regression.results import Fit
+from gpulsq.regression.results import Fit, parts_of
 from gpulsq.result import Solution
 from gpulsq.streaming import is_dask
 from gpulsq.streaming.dask_blocks import with_known_sizes
@@ -145,7 +145,8 @@ def fit(inputs: Mapping[str, Any], keywords: dict[str, Any]) -> Fit:
 def _fit(keywords: dict[str, Any], X: Any, y: Any, weights: Any = None) -> tuple[Any, ...]:
     """A block's arrays with axes (*batch, k, ...), as if no two targets shared anything."""
     found = regression.fit(X, y, weights=weights, **keywords)
-    estimates, robust, layout = found._e.moved(on_host), found._model.robust, found._layout
+    estimates, layout, names, robust = parts_of(found)
+    estimates = estimates.moved(on_host)
     arrays = {field.name: getattr(estimates, field.name) for field in fields(Estimates)}
     del arrays["intercept"], arrays["ridge"]
     arrays |= {name: getattr(robust, name) for name in Robust._fields[1:] if robust}
@@ -161,4 +162,4 @@ def _fit(keywords: dict[str, Any], X: Any, y: Any, weights: Any = None) -> tuple
         return np.moveaxis(layout.full(values[..., None]), -1, axis)
 
     spreads = {name: spread(name, values) for name, values in arrays.items()}
-    return spreads, estimates.moved(lambda array: array[:0]), found._names, found.cov_type
+    return spreads, estimates.moved(lambda array: array[:0]), names, found.cov_type
