@@ -24,7 +24,7 @@ SUM_RUN, SMALL_PRODUCT = 256, 2048
 KERNEL_WORK: float = 1
 COMPILING_WORK = 1 << 22
 # Loading the kernels takes about as long as array code does on this many numbers.
-ONE_JOB_KERNEL_WORK = 1 << 21
+ONE_JOB_KERNEL_WORK = 1 << 20
 
 
 class CpuBackend:

@@ -11,7 +11,6 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from threadpoolctl import ThreadpoolController
@@ -19,7 +18,7 @@ from threadpoolctl import ThreadpoolController
 from gpulsq.backend.cores import usable_cores
 from gpulsq.backend.protocol import Item, Part
 
-RUNS_PER_WORKER = 8  # enough to even out a slow thread; each run keeps one partial result alive
+RUNS_PER_WORKER = 8  # enough to even out a slow thread
 
 # None outside any turn. Inside one, how many threads `each` may use: 1 within a worker.
 _workers: contextvars.ContextVar[int | None] = contextvars.ContextVar("workers", default=None)
@@ -160,14 +159,30 @@ def fold(
     work: Callable[[Item], Part], items: Sequence[Item], combine: Callable[[Part, Part], Part]
 ) -> Part:
     """Combine `work` on the items pairwise. The tree is the same for any number of threads."""
-    runs = [range(len(items))]
-    workers = _workers.get() or 1
+    whole, workers = range(len(items)), _workers.get() or 1
+    runs, parents = [whole], dict[range, range]()
     while workers > 1 and len(runs) < min(RUNS_PER_WORKER * workers, len(items)):
+        parents |= {half: run for run in runs if len(run) > 1 for half in _halves(run)}
         runs = [half for run in runs for half in _halves(run)]
-    done: dict[range, Part] = {}
-    total = partial(_total, lambda at: _unless_cancelled(work, items[at]), combine, done)
-    done.update(zip(runs, each(total, runs), strict=True))
-    return total(range(len(items)))
+    waiting: dict[range, Part] = {}  # by parent: the half that finished first
+    lock = threading.Lock()
+
+    def climb(run: range) -> None:
+        """Halves are combined as soon as both are there, so that few are alive at a time."""
+        part = _total(work, items, combine, run)
+        while run != whole:
+            parent = parents[run]
+            with lock:
+                if parent not in waiting:
+                    waiting[parent] = part
+                    return
+                other = waiting.pop(parent)
+            part = combine(part, other) if run.start == parent.start else combine(other, part)
+            run = parent
+        waiting[whole] = part
+
+    each(climb, runs)
+    return waiting.pop(whole)
 
 
 def _halves(run: range) -> list[range]:
@@ -175,16 +190,14 @@ def _halves(run: range) -> list[range]:
 
 
 def _total(
-    leaf: Callable[[int], Part],
+    work: Callable[[Item], Part],
+    items: Sequence[Item],
     combine: Callable[[Part, Part], Part],
-    done: dict[range, Part],
     run: range,
 ) -> Part:
-    if run in done:
-        return done.pop(run)
     if len(run) == 1:
-        return leaf(run[0])
-    return combine(*(_total(leaf, combine, done, half) for half in _halves(run)))
+        return _unless_cancelled(work, items[run[0]])
+    return combine(*(_total(work, items, combine, half) for half in _halves(run)))
 
 
 def _unless_cancelled(work: Callable[[Item], Part], item: Item) -> Part:

@@ -26,8 +26,6 @@ from gpulsq.streaming.chunks import Chunk, fit_chunks
 
 PROGRESS_DELAY = 0.5  # seconds; a small file shows no bar
 MOST_SUMMARIES = 20
-# Without groups, array code is all BLAS calls: a kernel saves about this share of what it would.
-UNGROUPED_SAVING = 1 / 8
 
 
 def run(options: argparse.Namespace) -> None:
@@ -98,8 +96,7 @@ def _open(options: argparse.Namespace, inputs: list[Path]) -> Dataset:
             )
         if table.title_rows and options.skip is None:
             note(f"{table.path}: skipped {table.title_rows} line(s) above the header")
-    numbers = len(roles.numbers) * sum(table.likely_rows for table in tables)
-    expect_one_job(numbers if roles.group else numbers * UNGROUPED_SAVING)
+    expect_one_job(len(roles.numbers) * sum(table.likely_rows for table in tables))
     return Dataset(
         tables,
         roles,

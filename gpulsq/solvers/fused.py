@@ -75,8 +75,15 @@ def solve(system: System, answer: Answer) -> tuple[list[Part], list[System]]:
 
 
 def _most_columns(system: System, plain: bool) -> int:
-    plain = plain and system.problem.options.method in ("auto", "normal")
-    return KERNEL_COLUMNS if plain else DOUBLED_KERNEL_COLUMNS
+    if not plain or system.problem.options.method in ("qr", "svd"):
+        return DOUBLED_KERNEL_COLUMNS
+    _, rows, columns, _ = system.shape
+    return KERNEL_COLUMNS * (2 if rows <= ROWS_PER_SHARED * columns else 1)
+
+
+def comes_first(system: System) -> bool:
+    """Whether kernels have had their turn by the time that a member reaches the ladder."""
+    return system.shape[2] <= _most_columns(system, True)
 
 
 def _limits(system: System, limits: Limits) -> Limits:
@@ -192,7 +199,7 @@ def _attempt(system: System, kernels: Kernels, refinable: bool, **changes: Any) 
         if suffices(found.solved):
             return found
         before = found.solved
-    return solved_from(system, system.kernel_runs(rows_per_column=2), True, before)
+    return solved_from(system, system.kernel_runs(), True, before)
 
 
 def _part(system: System, attempt: _Attempt) -> Part | None:

@@ -10,7 +10,7 @@ from gpulsq.operand import within
 from gpulsq.solvers import fused, normal, qr, survey, svd
 from gpulsq.solvers.factorization import Factorization, Part
 from gpulsq.solvers.normal import Gram
-from gpulsq.solvers.system import KERNEL_COLUMNS, System
+from gpulsq.solvers.system import System
 
 
 def factorize(system: System) -> list[Part]:
@@ -95,8 +95,7 @@ def _normal(system: System, gram: Gram) -> Iterator[tuple[Array, Factorization]]
 
 
 def _doubled(system: System, gram: Gram) -> Iterator[tuple[Array, Factorization]]:
-    """With fewer columns, kernels come before this ladder."""
-    if system.shape[2] > KERNEL_COLUMNS and (part := fused.factorize(system, plain=False)):
+    if not fused.comes_first(system) and (part := fused.factorize(system, plain=False)):
         yield system.backend.xp.arange(1), part.factorization
 
 

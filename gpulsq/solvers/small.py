@@ -37,14 +37,23 @@ class Job(NamedTuple):
 
 def _job_for(a: Array, b: Array, targets: int, options: Options, *wanted: bool) -> Job | None:
     """None unless the problem is small. `wanted` are the last arguments of `_job`."""
-    rows, columns = a.shape
+    return _job_for_shape(a.shape, a.dtype, b.dtype, targets, options, *wanted)
+
+
+@functools.lru_cache(maxsize=256)
+def _job_for_shape(
+    shape: tuple[int, int], design: Any, target: Any, targets: int, options: Options, *wanted: bool
+) -> Job | None:
+    rows, columns = shape
     sizes = (rows, columns) if kernels.is_tall(rows, columns, options.ridge) else (columns, rows)
-    if not a.size or kernels.cycles(*sizes, targets) > kernels.CALL_CYCLES:
+    if not rows * columns or kernels.cycles(*sizes, targets) > kernels.CALL_CYCLES:
         return None
     # Sizes are clipped past all that the limits depend on, so that few jobs need remembering.
-    elements = a.size > thresholds.EACH_ENTRY_ELEMENTS and thresholds.EACH_ENTRY_ELEMENTS + 1
+    elements = (
+        rows * columns > thresholds.EACH_ENTRY_ELEMENTS and thresholds.EACH_ENTRY_ELEMENTS + 1
+    )
     targets = min(targets, thresholds.FEW_TARGETS + 1)
-    return _job(a.dtype, b.dtype, columns, elements, targets, options, *wanted)
+    return _job(design, target, columns, elements, targets, options, *wanted)
 
 
 @functools.lru_cache(maxsize=256)

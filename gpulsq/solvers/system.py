@@ -20,7 +20,7 @@ from gpulsq.source import Source, row_weights, without_absent_rows
 # A tile has at least this many rows where memory allows, so that matmul outweighs adding it up.
 LEAST_TILE_ROWS = 512
 NARROW_COLUMNS = 6  # up to here the BLAS multiplies by a vector far below the speed of memory
-KERNEL_TILE_ROWS, KERNEL_TILES = 1 << 15, 16
+KERNEL_LEAST_ROWS, KERNEL_TILE_ROWS, KERNEL_TILES = 1024, 1 << 15, 16
 # Past the first, the BLAS's threads form and factor a Gram matrix faster than a kernel. Past the
 # second, they are faster at all that doubled precision spares.
 KERNEL_COLUMNS, DOUBLED_KERNEL_COLUMNS = 512, 2048
@@ -118,13 +118,22 @@ class System:
         penalty = problem.options.ridge * (xp.arange(columns) >= int(problem.intercept))
         return replace(self, penalty=penalty + xp.zeros((members, 1)))
 
-    def kernel_runs(self, rows_per_column: int = 1) -> list[slice]:
-        """Long tiles, since a kernel blocks for the cache itself, but enough to share out."""
+    def kernel_runs(self, square: bool = True) -> list[slice]:
+        """Long tiles, since a kernel blocks for the cache itself, but enough to share out.
+
+        `square` says that each gives a d x d result, which only many rows repay.
+        """
         _, rows, columns, targets = self.shape
         most = min(KERNEL_TILE_ROWS, largest_tile(self.backend) // max(1, columns + targets))
         worthwhile = CALL_CYCLES * rows // 2 // cycles(rows, columns, targets)
-        step = max(min(most, max(rows // KERNEL_TILES, worthwhile)), rows_per_column * columns, 8)
-        step = length(cut(rows, step)[-1]) + 7 & -8  # whole vectors of rows
+        step = min(most, max(rows // KERNEL_TILES, worthwhile))
+        if square:
+            step = max(
+                step, min(max(KERNEL_LEAST_ROWS, 3 * columns), max(rows + 1 >> 1, worthwhile))
+            )
+        count = -(-rows // max(step, 1))
+        count += count > 1 and count % 2
+        step = -(-rows // max(count, 1)) + 7 & -8  # whole vectors of rows
         return [slice(first, min(first + step, rows)) for first in range(0, rows, max(step, 1))]
 
     def _targets_to_read(self, drop: bool) -> Index:
@@ -299,7 +308,7 @@ class System:
             gradient, rss = self.total(plain)
         elif not sliced and (kernels := self._gradient_kernels()):
             with self.backend.kernel_threads():
-                gradient, rss = self.total(compiled, self.kernel_runs(0))
+                gradient, rss = self.total(compiled, self.kernel_runs(square=False))
         else:
             # Slicing makes many temporaries, so these tiles stay small.
             gradient, rss = self.total(self._extended_gradient(x, extra_bits), self.row_runs(32))

@@ -88,7 +88,7 @@ def _tile(system: System, rows: slice) -> Tile:
 
 def _compiled(system: System, kernels: Kernels) -> Sums:
     backend, (members, rows, columns, targets) = system.backend, system.shape
-    runs = system.kernel_runs(rows_per_column=2)
+    runs = system.kernel_runs()
     found = system.kernel_sums(kernels, True, runs, ones=1)
     upper, squares = map(Doubled, from_kernel(found.high, np), from_kernel(found.low, np))
 

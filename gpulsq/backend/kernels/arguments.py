@@ -5,21 +5,18 @@ reference and no lock: the caller keeps the tuple alive.
 """
 
 import operator
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import overload, register_model
+from numba.extending import register_model
 
-from gpulsq.backend.kernels import matrices, per_problem
+from gpulsq.backend.kernels import matrices
 from gpulsq.backend.kernels.lanes import (
     INT32,
     INT64,
     LANES,
-    OPTIONS,
-    VECTOR,
     LaneModel,
     LaneType,
     Pack,
@@ -29,7 +26,7 @@ from gpulsq.backend.kernels.lanes import (
     jitted,
     vector_of,
 )
-from gpulsq.backend.kernels.matrices import BYTES, DOUBLE, MatrixType
+from gpulsq.backend.kernels.matrices import BYTES, DOUBLE
 from gpulsq.backend.protocol import Limits
 
 _HEADER, _ITEMS = object.__basicsize__, tuple.__basicsize__
@@ -140,7 +137,7 @@ register_model(_ViewType)(LaneModel)
 _VIEWS = {alone: _ViewType(alone) for alone in (False, True)}
 
 
-def _unpacked(builder: Any, value: Any) -> tuple[list[Any], Any, Any]:
+def unpacked(builder: Any, value: Any) -> tuple[list[Any], Any, Any]:
     starts, spacing, block = cgutils.unpack_tuple(builder, value, 3)
     fields = cgutils.unpack_tuple(builder, block, len(Block._fields))
     return list(cgutils.unpack_tuple(builder, starts, LANES)), spacing, Block(*fields)
@@ -169,15 +166,15 @@ def view(typing: Any, block: Any, chosen: Any, like: Any) -> Any:
     return _VIEWS[like.alone](block, chosen, like), build
 
 
-def _offset(builder: Any, i: Any, j: Any, row_step: Any, column_step: Any) -> Any:
+def offset_of(builder: Any, i: Any, j: Any, row_step: Any, column_step: Any) -> Any:
     return builder.add(builder.mul(i, row_step), builder.mul(j, column_step))
 
 
 def _places(context: Any, builder: Any, call: Any, values: Any) -> list[Any]:
     """Where view[i, j] lies, for each of its members. Only float64 is indexed."""
-    starts, _, block = _unpacked(builder, values[0])
+    starts, _, block = unpacked(builder, values[0])
     i, j = matrices.indices(context, builder, call, values)
-    offset = _offset(builder, i, j, block.row_step, block.column_step)
+    offset = offset_of(builder, i, j, block.row_step, block.column_step)
     found = [builder.bitcast(builder.gep(start, [offset]), DOUBLE.as_pointer()) for start in starts]
     return found[:1] if call.args[0].alone else found
 
@@ -198,120 +195,3 @@ def _set(context: Any, builder: Any, call: Any, values: Any) -> Any:
     for lane, place in enumerate(_places(context, builder, call, values)):
         builder.store(builder.extract_element(value, INT32(lane)), place)
     return context.get_dummy_value()
-
-
-# The hardware follows members longer than this by itself, but not several short ones at once.
-_PREFETCHED_BYTES = 16 << 10
-
-
-def _prefetcher(builder: Any, alone: bool, start: Any, block: Any, count: Any) -> Any:
-    """A function of (i, j) by which each pack that is read fetches one that is needed later."""
-
-    def smaller(one: Any, other: Any) -> Any:
-        return builder.icmp_signed("<", one, other)
-
-    steps = (block.row_step, block.column_step)
-    ahead = builder.mul(block.row_step, builder.shl(count, INT64(1)))
-    if not alone:
-        # A pack spans the lanes along any axis that is finer than they are.
-        finer = [smaller(each, block.member_step) for each in steps]
-        short = smaller(block.member_step, INT64(_PREFETCHED_BYTES))
-        pace = builder.select(short, INT64(LANES), INT64(0))
-        paces = [builder.select(is_finer, pace, INT64(1)) for is_finer in finer]
-        steps = (builder.mul(steps[0], paces[0]), builder.mul(steps[1], paces[1]))
-        is_dealt = builder.icmp_signed("==", block.members, INT64(LANES))
-        ahead = builder.select(is_dealt, ahead, builder.mul(block.member_step, INT64(2 * LANES)))
-    kind = ir.FunctionType(ir.VoidType(), [BYTES, INT32, INT32, INT32])
-    prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-
-    def fetch(i: Any, j: Any) -> None:
-        if alone:  # in Fortran order, rows take turns among a pack's columns
-            turn = builder.and_(i, INT64(LANES - 1))
-            j = builder.add(j, builder.select(smaller(*steps), turn, INT64(0)))
-        wanted = builder.gep(start, [builder.add(ahead, _offset(builder, i, j, *steps))])
-        builder.call(prefetch, [wanted, INT32(0), INT32(2), INT32(1)])  # read data, into level 2
-
-    return fetch
-
-
-def _read_dense(builder: Any, places: list[Any], held: Any, exist: Any) -> Any:
-    kind = ir.VectorType(held, LANES)
-    name = f"llvm.masked.load.v{LANES}{'f64' if held == DOUBLE else 'f32'}.p0"
-    signature = ir.FunctionType(kind, [BYTES, INT32, exist.type, kind])
-    load = cgutils.get_or_insert_function(builder.module, signature, name)
-    return builder.call(load, [places[0], INT32(1), exist, kind(None)])
-
-
-def _read_apart(builder: Any, places: list[Any], held: Any, exist: Any) -> Any:
-    found = ir.VectorType(held, LANES)(None)
-    for lane, place in enumerate(places):
-        safe = builder.select(builder.extract_element(exist, INT32(lane)), place, places[0])
-        number = builder.load(builder.bitcast(safe, held.as_pointer()), align=1)
-        found = builder.insert_element(found, number, INT32(lane))
-    return builder.select(exist, found, found.type(None))
-
-
-def _read_shared(builder: Any, places: list[Any], held: Any, exist: Any) -> Any:
-    return _read_apart(builder, places[:1] * LANES, held, exist)
-
-
-@built_in
-def _copy_columns(
-    typing: Any, source: Any, first: Any, count: Any, width: Any, rows: Any, at: Any
-) -> Any:
-    """With the choice of a way to read outside the loops."""
-    target = MatrixType(rows.alone, False, True)
-    masks = ir.VectorType(ir.IntType(1), LANES)
-
-    def build(context: Any, builder: Any, call: Any, values: Any) -> Any:
-        (starts, spacing, block), (first, count, width, matrix, at) = (
-            _unpacked(builder, values[0]),
-            values[1:],
-        )
-        fetch = _prefetcher(builder, rows.alone, starts[0], block, count)
-        stride = INT64(LANES if rows.alone else 1)
-        whole = builder.and_(width, builder.neg(stride))
-        spare = builder.sub(width, whole)
-        in_tail = masks(None)
-        for lane in range(LANES):
-            inside = builder.icmp_signed("<", INT64(lane), spare)
-            in_tail = builder.insert_element(in_tail, inside, INT32(lane))
-
-        def loops(read: Any, held: Any) -> None:
-            def copy(r: Any, j: Any, exist: Any) -> None:
-                i = builder.add(first, r)
-                offset = _offset(builder, i, j, block.row_step, block.column_step)
-                if read is not _read_shared:
-                    fetch(i, j)
-                pack = read(builder, [builder.gep(s, [offset]) for s in starts], held, exist)
-                (place,) = matrices.addresses(builder, target, matrix, r, builder.add(at, j))
-                builder.store(pack if held == DOUBLE else builder.fpext(pack, VECTOR), place, 8)
-
-            with cgutils.for_range(builder, count) as row:
-                with cgutils.for_range_slice(builder, INT64(0), whole, stride) as (j, _):
-                    copy(row.index, j, masks([1] * LANES))
-                if rows.alone:
-                    with builder.if_then(builder.icmp_signed(">", spare, INT64(0))):
-                        copy(row.index, whole, in_tail)
-
-        with builder.if_else(builder.icmp_signed("==", block.single, INT64(0))) as branches:
-            for branch, held, size in zip(branches, (DOUBLE, ir.FloatType()), (8, 4), strict=True):
-                with branch, ExitStack() as otherwise:
-                    for read, gap in ((_read_dense, size), (_read_shared, 0))[: 2 - rows.alone]:
-                        suits = builder.icmp_signed("==", spacing, INT64(gap))
-                        then, rest = otherwise.enter_context(builder.if_else(suits))
-                        with then:
-                            loops(read, held)
-                        otherwise.enter_context(rest)
-                    loops(_read_apart, held)
-        return context.get_dummy_value()
-
-    whole_number = types.int64
-    return types.none(source, whole_number, whole_number, whole_number, rows, whole_number), build
-
-
-@overload(per_problem.copy_columns, jit_options=OPTIONS, strict=False)
-def _compiled_copy(source: Any, first: Any, count: Any, width: Any, rows: Any, at: Any) -> Any:
-    return lambda source, first, count, width, rows, at: _copy_columns(
-        source, first, count, width, rows, at
-    )

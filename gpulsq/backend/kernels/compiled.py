@@ -53,8 +53,9 @@ from gpulsq.backend.kernels.tiles import factor, sum_rows
 from gpulsq.backend.protocol import Limits
 from gpulsq.thresholds import BLOCK_ROWS, rounding_of_sums
 
-# One problem's rows are dealt out to the lanes if it is this long and this narrow.
-DEALT_ROWS, DEALT_WIDTH = 192, 56
+# One problem's rows are dealt out to the lanes if it is this narrow, and has this many for each
+# column: the lanes' sums must stay in the cache, and be worth adding up.
+DEALT_WIDTH, DEALT_ROWS_PER_COLUMN = 80, 8
 # One problem's targets are taken this many at a time, or four for each column.
 TARGETS_AT_ONCE = 240
 
@@ -108,7 +109,8 @@ def _sum_alone(
 ) -> int:
     """Into the first of `both`; the second is side by side. Returns the longest run of rows."""
     (a, b, weights), (alone, lanes), (sums, partial) = inputs, spaces, both
-    whole = a.rows & -LANES if a.rows >= DEALT_ROWS and d + k <= DEALT_WIDTH else 0
+    suits = d + k <= min(DEALT_WIDTH, a.rows // DEALT_ROWS_PER_COLUMN - 4)
+    whole = a.rows & -LANES if suits else 0
     _sum(inputs, whole, d, k, limits, alone, spares[0], sums)
     if not whole:
         return a.rows

@@ -131,7 +131,7 @@ def outputs_for(count: int, d: int, k: int, limits: Limits) -> tuple[Array, Arra
         np.empty((count, d, k)),
         np.empty((count, 2 + 2 * limits.whiten, k)),
         np.empty((count, outputs.FACTS, 1)),
-        np.empty((count, d * (2 * limits.whiten + limits.triangle), d)),
+        np.zeros((count, d * (2 * limits.whiten + limits.triangle), d)),
     )
 
 
@@ -148,12 +148,14 @@ def solved_from(found: tuple[Array, Array, Array, Array], limits: Limits) -> Sol
 
 def _spaces(whitener: Array, null: Array, deficient: Array) -> tuple[Array, Array]:
     """With their columns of zeros last."""
-    null[~deficient] = 0
     if len(members := deficient.nonzero()[0]):
         lost = null.diagonal(axis1=1, axis2=2)[members] != 0
         for space, last in ((whitener, lost), (null, ~lost)):
             order = last.argsort(axis=1, kind="stable")
-            space[members] = space[members[:, None], :, order].swapaxes(1, 2)
+            if len(space) == 1:
+                space[0] = space[0].take(order[0], axis=1)
+            else:
+                space[members] = np.take_along_axis(space[members], order[:, None], axis=2)
     return whitener, null
 
 

@@ -30,7 +30,16 @@ NAMES = (
 _HERE = Path(__file__).resolve().parent
 BUILT = _HERE / "built"
 _SOURCES = (
-    *("arguments", "compiled", "lanes", "machine_code", "matrices", "outputs", "per_problem"),
+    *(
+        "arguments",
+        "compiled",
+        "lanes",
+        "loading",
+        "machine_code",
+        "matrices",
+        "outputs",
+        "per_problem",
+    ),
     *("shortest", "solving", "tiles", "../protocol"),
     *("../../doubled", "../../result", "../../thresholds"),
 )

@@ -5,8 +5,8 @@ by_target  (m, 2, k)  RSS and IS_RIGHT; with `Limits.whiten`, also B_TOTALS and 
 facts      (m, FACTS, 1)
 squares    (m, ..., d)  with `Limits.whiten`, a whitener and a null basis; below them any triangle
 
-The null basis is written only for members of less than full rank. Column j of it is zero unless
-pivot j was lost, and then that column of the whitener is.
+Column j of the null basis is written only if pivot j was lost, and then that column of the
+whitener is zero.
 """
 
 RSS, IS_RIGHT, B_TOTALS, B_SQUARES = range(4)

@@ -191,7 +191,7 @@ def _finish_doubled(
         growth = find_null_vectors(sums, d, limits, work, null)
         for j in range(d * limits.whiten):
             lost = high(sums[d, j]) == 0.0
-            for i in range(d):
+            for i in range((j + 1) * any_lane(lost)):
                 squares[d + i, j] = select(lost, high(null[j, i]), 0.0)
         orthonormalize(sums, d, null)
         project(sums, d, null, sums, d, d + k)
