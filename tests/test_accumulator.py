@@ -390,7 +390,7 @@ def test_nist(folder, name):  # noqa: F811
     assert digits(total.solve().x, certified) >= CEILINGS[name] - 0.2
 
 
-def test_many_targets_that_fit_closely(device, monkeypatch):
+def test_many_targets_that_fit_closely(device, monkeypatch, plans):
     A = gaussian((64, 7)) + 100
     b = A @ gaussian((7, 9000), seed=1) + 1e-4 * gaussian((64, 9000), seed=2)
     monkeypatch.setattr(exact_route, "reduce", None)

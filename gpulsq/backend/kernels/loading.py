@@ -99,7 +99,9 @@ class _Copy:
         with builder.if_else(equal(block.single, INT64(0))) as branches:
             for branch, held, size in zip(branches, (DOUBLE, ir.FloatType()), (8, 4), strict=True):
                 with branch, ExitStack() as otherwise:
-                    ways = [(equal(self.spacing, INT64(size)), partial(self._packs, _read_dense))]
+                    ways: list[Any] = [
+                        (equal(self.spacing, INT64(size)), partial(self._packs, _read_dense))
+                    ]
                     if not self.alone:
                         several = builder.icmp_signed(">", self.width, INT64(2))
                         dense_rows = builder.and_(equal(block.column_step, INT64(size)), several)
