@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpulsq import solve_rolling
+from gpulsq.batch import windows
 from gpulsq.errors import InputError, InputTypeError, NonFiniteError, ShapeError
 from tests.oracle import assert_each
 from tests.problems import DTYPES, METHODS, gaussian, member, part, row_weights, run
@@ -161,3 +162,13 @@ def test_a_bad_length_is_named(window, min_rows, named):
 def test_mismatched_shapes(device, a_shape, b_shape):
     with pytest.raises(ShapeError):
         run(device, solve_rolling, np.ones(a_shape), np.ones(b_shape), 3)
+
+
+@pytest.mark.parametrize("window", [9, 30, None])
+@pytest.mark.parametrize("own_weights", [False, True])
+def test_sums_are_kept_for_a_stretch_of_chunks_at_a_time(device, window, own_weights, monkeypatch):
+    monkeypatch.setattr(windows, "STRETCH_TILES", 0)
+    monkeypatch.setattr(windows, "CHUNK_ROWS", 4)
+    A, b = gaussian((90, 3)) + 100, gaussian((90, 2), seed=1)
+    weights = row_weights(b.shape) if own_weights else None
+    check(device, A, b, window, rows=range(0, 90, 7), weights=weights)

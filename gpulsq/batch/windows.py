@@ -16,7 +16,7 @@ from gpulsq.batch.window_sums import ArrayKernels, sliding_sums
 from gpulsq.doubled import Doubled
 from gpulsq.errors import InputError, InputTypeError
 from gpulsq.layout import Layout
-from gpulsq.operand import Index, cut, length, positions
+from gpulsq.operand import Index, cut, length, positions, within
 from gpulsq.problem import Problem, working_type
 from gpulsq.result import Method, Solution
 from gpulsq.solvers import auto, survey
@@ -27,6 +27,7 @@ from gpulsq.source import Arrays
 # A chunk keeps the sums of each of its rows: at most this many rows, and about this many numbers.
 CHUNK_ROWS, CHUNK_ELEMENTS = 256, 1 << 16
 TARGETS_AT_ONCE = 32
+STRETCH_TILES = 32  # the chunks whose sums are kept at a time fill this many tiles
 # Past this many columns those sums outgrow the workspace, and each window is solved from its rows.
 MOST_COLUMNS = 96
 PLAIN_COLUMNS = 12  # from here it pays to try each window's factor in double precision first
@@ -156,13 +157,24 @@ class _Chunks:
         self.count = -(-rows // self.length)
         self.whole = span // self.length - 1  # chunks that lie wholly inside each window
         self.leaving = span - 1 - self.whole * self.length
-        if span == rows:  # no row ever leaves
+        self.expands = span == rows  # no row ever leaves
+        if self.expands:
             self.whole, self.leaving = self.count, 0
         kernels = problem.backend.kernels(problem.work * (columns + 1) * 2)
         self.kernels = kernels or ArrayKernels(problem)
         budget = problem.backend.tile_elements * (16 if kernels else 1)
-        chunks_at_once = max(budget // (size * self.length), 8 if kernels else 1)
-        self.runs = cut(self.owners * self.count, chunks_at_once)
+        self.chunks_at_once = max(budget // (size * self.length), 8 if kernels else 1)
+        # A stretch sums again the chunks before it that its first windows hold.
+        most = max(STRETCH_TILES * problem.backend.tile_elements // size, 1)
+        most = most if self.expands else max(most, 2 * self.whole)
+        self.stretches = [
+            slice(some.start * self.count + own.start, (some.stop - 1) * self.count + own.stop)
+            for some in cut(self.owners, most // self.count)
+            for own in cut(self.count, most)
+        ]
+
+    def _runs(self, chunks: slice) -> list[slice]:
+        return cut(length(chunks), self.chunks_at_once)
 
     def _read(self, run: slice, offsets: Array) -> tuple[Tile, Array]:
         """The rows at `offsets` from the start of each chunk, and their numbers."""
@@ -172,35 +184,51 @@ class _Chunks:
         inside = xp.clip(at, 0, rows - 1)
         return segments.read_rows(self.problem, owners, inside, at == inside, self.targets), at
 
-    def _middles(self) -> Doubled | None:
-        """For each chunk, the sums of the whole chunks that all its windows hold."""
+    def _middles(self, stretch: slice, before: Doubled | None) -> Doubled | None:
+        """For each chunk, the sums of the whole chunks that all its windows hold.
+
+        `before` are those of the stretch before, from which an expanding window goes on.
+        """
         if not self.whole:
             return None
-        problem, xp = self.problem, self.problem.backend.xp
-        shape = (self.owners * self.count, *self.sums_shape)
+        problem, xp, earlier = self.problem, self.problem.backend.xp, stretch.start % self.count
+        lead = 0 if self.expands else min(self.whole - 1, earlier)
+        chunks = slice(stretch.start - lead, stretch.stop)
+        shape = (length(chunks), *self.sums_shape)
         totals = Doubled(*(xp.empty(shape, working_type(problem.dtype)) for _ in range(2)))
 
         def fill(run: slice) -> None:
-            tile, _ = self._read(run, xp.arange(-self.length, 0))
+            tile, _ = self._read(within(chunks, run), xp.arange(-self.length, 0))
             totals[run] = self.kernels.doubled_sums(tile, problem.limits(tile))
 
-        problem.backend.each(fill, self.runs)
-        by_member = totals.apply(lambda part: part.reshape(self.owners, self.count, *shape[1:]))
+        problem.backend.each(fill, self._runs(chunks))
+        if self.expands and earlier and before is not None:
+            totals[0] = totals[0] + before[-1]
+        owners = max(length(stretch) // self.count, 1)
+        by_member = totals.apply(lambda part: part.reshape(owners, -1, *shape[1:]))
 
         def slide(row: int) -> None:
-            by_member[:, :, row] = sliding_sums(by_member[:, :, row], self.whole, xp)
+            upper = (slice(None), slice(None), row, slice(row, None))
+            by_member[upper] = sliding_sums(by_member[upper], self.whole, xp)
 
         problem.backend.each(slide, range(shape[1]))
-        return totals
+        return totals[lead:]
 
     def solve(self) -> None:
-        problem, xp, middles = self.problem, self.problem.backend.xp, self._middles()
+        middles = None
+        for stretch in self.stretches:
+            middles = self._middles(stretch, middles)
+            self._solve(stretch, middles)
+
+    def _solve(self, stretch: slice, middles: Doubled | None) -> None:
+        problem, xp = self.problem, self.problem.backend.xp
         offsets = xp.concatenate([xp.arange(self.leaving) + 1 - self.span, xp.arange(self.length)])
 
-        def solve_run(run: slice) -> None:
+        def solve_run(part: slice) -> None:
+            run = within(stretch, part)
             tile, at = self._read(run, offsets)
             zeros = xp.zeros((length(run), *self.sums_shape))
-            own = Doubled(zeros, zeros) if middles is None else middles[run]
+            own = Doubled(zeros, zeros) if middles is None else middles[part]
             limits = problem.limits(tile)._replace(triangle=False)
             limits = limits._replace(plain=limits.plain and problem.columns >= PLAIN_COLUMNS)
             solved, upper = self.kernels.solve_windows(tile, own, self.length, limits)
@@ -210,7 +238,7 @@ class _Chunks:
                 real = problem.backend.nonzero(at[:, self.leaving :].reshape(-1) < problem.rows)
             self._record(slice(first, last), solved.of_members(real), upper[real])
 
-        problem.backend.each(solve_run, self.runs)
+        problem.backend.each(solve_run, self._runs(stretch))
 
     def _first_member(self, chunk: int) -> int:
         owner, own_chunk = divmod(chunk, self.count)
@@ -222,6 +250,7 @@ class _Chunks:
         columns = problem.columns
         x, rss = solved.x, solved.rss
         answer.record_solved(members, self.targets, solved)
+        answer.record_solved_factor(members, solved)
         if problem.options.method in ("qr", "svd"):
             # A triangle from doubled sums is as accurate as either would give.
             answer.method[members] = int(Method[problem.options.method.upper()])

@@ -82,16 +82,18 @@ class Answer:
             self.null[members] = self.xp.eye(columns)
 
     def record_solved(self, members: Index, targets: Index, solved: Solved) -> None:
-        """All of it, right or not."""
-        xp, problem = self.xp, self.problem
+        """What a kernel found for these targets, right or not."""
         self.x[members, :, targets], self.rss[members, targets] = solved.x, solved.rss
+        if len(self.b_moments) and solved.b_moments is not None:
+            for own, found in zip(self.b_moments, solved.b_moments, strict=True):
+                own[members, targets] = self.xp.where(solved.right, found, self.xp.nan)
+
+    def record_solved_factor(self, members: Index, solved: Solved) -> None:
+        xp, problem = self.xp, self.problem
         self.cond[members] = xp.where(solved.rank < problem.order, xp.inf, solved.cond)
         self.rank[members], self.method[members] = solved.rank, solved.method
         if problem.inference and solved.spaces:
             self.whitener[members], self.null[members] = solved.spaces
-        if len(self.b_moments) and solved.b_moments is not None:
-            for own, found in zip(self.b_moments, solved.b_moments, strict=True):
-                own[members, targets] = xp.where(solved.right, found, xp.nan)
         if problem.spectrum and solved.upper is not None:
             upper = xp.where(xp.isnan(solved.cond)[:, None, None], 0.0, solved.upper)
             self.values[members] = singular_values.of_triangle(

@@ -6,7 +6,7 @@ from typing import Any
 from gpulsq.backend.protocol import Array
 from gpulsq.operand import Index, cut, length
 from gpulsq.problem import working_type
-from gpulsq.solvers import fused, ladder, survey, svd, wide
+from gpulsq.solvers import from_sums, fused, ladder, survey, svd, wide
 from gpulsq.solvers.answer import Answer
 from gpulsq.solvers.factorization import Part
 from gpulsq.solvers.refine import Goal, refine
@@ -42,7 +42,10 @@ def solve(system: System, answer: Answer) -> None:
 
 
 def factorize(system: System, with_kernels: bool = True) -> list[Part]:
-    """The parts of one piece. With few targets, the same pass finds their moments."""
+    """The parts of one piece. With few targets, the same pass finds their moments.
+
+    `with_kernels` is false where they have had their turn.
+    """
     problem, xp, options = system.problem, system.backend.xp, system.problem.options
     members, rows, columns, targets = system.shape
     if options.ridge:
@@ -57,7 +60,11 @@ def factorize(system: System, with_kernels: bool = True) -> list[Part]:
         if not len(left):
             return parts
         system = system.select(left)
-    if with_kernels and (rows >= columns or options.ridge) and (part := fused.factorize(system)):
+    if (
+        with_kernels
+        and (rows >= columns or options.ridge)
+        and (part := from_sums.factorize(system))
+    ):
         return [*parts, part]
     if targets <= _targets_at_once(system):
         return parts + ladder.factorize(system)

@@ -7,7 +7,7 @@ from typing import NoReturn
 from gpulsq.backend.protocol import Array
 from gpulsq.errors import MethodError
 from gpulsq.operand import within
-from gpulsq.solvers import fused, normal, qr, survey, svd
+from gpulsq.solvers import from_sums, normal, qr, survey, svd
 from gpulsq.solvers.factorization import Factorization, Part
 from gpulsq.solvers.normal import Gram
 from gpulsq.solvers.system import System
@@ -95,7 +95,8 @@ def _normal(system: System, gram: Gram) -> Iterator[tuple[Array, Factorization]]
 
 
 def _doubled(system: System, gram: Gram) -> Iterator[tuple[Array, Factorization]]:
-    if not fused.comes_first(system) and (part := fused.factorize(system, plain=False)):
+    """Where double precision suits the kernels, they have had their turn before this ladder."""
+    if not from_sums.suits(system) and (part := from_sums.factorize(system, plain=False)):
         yield system.backend.xp.arange(1), part.factorization
 
 

@@ -49,9 +49,8 @@ def _job_for_shape(
     if not rows * columns or kernels.cycles(*sizes, targets) > kernels.CALL_CYCLES:
         return None
     # Sizes are clipped past all that the limits depend on, so that few jobs need remembering.
-    elements = (
-        rows * columns > thresholds.EACH_ENTRY_ELEMENTS and thresholds.EACH_ENTRY_ELEMENTS + 1
-    )
+    tiny = thresholds.EACH_ENTRY_ELEMENTS
+    elements = tiny + (rows * columns > tiny)
     targets = min(targets, thresholds.FEW_TARGETS + 1)
     return _job(design, target, columns, elements, targets, options, *wanted)
 

@@ -13,7 +13,7 @@ from gpulsq.backend.protocol import Array, Tile
 from gpulsq.doubled import Doubled
 from gpulsq.operand import Index, length, positions
 from gpulsq.problem import Problem
-from gpulsq.solvers import fused, ladder, survey
+from gpulsq.solvers import from_sums, ladder, survey
 from gpulsq.solvers.extended import extended_product
 from gpulsq.solvers.factorization import Part, Transposed
 from gpulsq.solvers.refine import Goal, refine
@@ -50,9 +50,9 @@ def factorize(system: System) -> tuple[list[Part], Array]:
     if not transposed.shape[0]:
         return [], backend.nonzero(left)
     # Refining many targets, or any of a small problem, costs more than a better factor.
-    refined = rows >= fused.REFINED_COLUMNS and system.shape[3] <= thresholds.FEW_TARGETS
+    refined = rows >= from_sums.REFINED_COLUMNS and system.shape[3] <= thresholds.FEW_TARGETS
     tolerance = None if refined or not backend.kernel_types else problem.tolerance / 2 / spread[0]
-    if part := fused.factorize(transposed, tolerance=tolerance):
+    if part := from_sums.factorize(transposed, tolerance=tolerance):
         found: Iterable[Part] = [part]
     else:
         found = ladder.climb(*ladder.first_pass(transposed, use_gram=True), raises=False)
