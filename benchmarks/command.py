@@ -89,7 +89,7 @@ def main():
 
     print("| file | gpulsq fit | peak memory | target |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        # Nobody should be timed compiling, be it Python's bytecode or Numba's kernels.
+        # Nobody should be timed compiling, be it Python's bytecode or a bare checkout's kernels.
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         os.environ.setdefault("PYTHONPYCACHEPREFIX", str(Path(folder, "bytecode")))
         path = Path(folder, "small.csv")

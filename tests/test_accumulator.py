@@ -24,7 +24,7 @@ from tests.test_reference import CEILINGS, digits, folder, read_nist  # noqa: F4
 @pytest.fixture
 def plans(monkeypatch):
     """Plain sums even for the chunks that kernels would sum in doubled precision."""
-    for name in ("CHECKED_CYCLES", "CHECKED_ROWS", "FREE_COLUMNS"):
+    for name in ("CHECKED_CYCLES", "CHECKED_ROWS", "FREE_COLUMNS", "PLANNED_COLUMNS"):
         monkeypatch.setattr(plain, name, 0)
 
 

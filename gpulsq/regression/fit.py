@@ -131,6 +131,7 @@ def _small_fit(
         with problem.backend.session():
             answer = Answer(problem, 1, stderr.shape[1])
             answer.record_solved(slice(0, 1), slice(0, stderr.shape[1]), solved)
+            answer.record_solved_factor(slice(0, 1), solved)
             estimates = _estimates(problem, answer, totals_after(problem, answer))
         rows = Rows(problem, estimates, None, "classical", None, (), snapshot.unchanged)
         whole = Fit(estimates, problem.layout, names, None, use_t, rows)

@@ -69,7 +69,10 @@ def _solve_whole(
     own = min(targets, at_once)
     size = rows * (own + columns * (not system.source.shares_design)) + columns * (columns + own)
     each = cycles(rows, columns, own)
-    count = max(min(room // size, most // each) & -8, 8 if each <= CALL_CYCLES else 1)
+    count = max(
+        min(room // size, most // each) & -8, 8 if members >= 8 and each <= CALL_CYCLES else 0
+    )
+    count = count or max(min(room // size, most // each), 1)
 
     def solve_task(task: tuple[slice, slice]) -> None:
         some = system.select(task[0]).with_targets(task[1])

@@ -33,8 +33,8 @@ def largest_tile(backend: Backend) -> int:
 
 
 def symmetric(upper: Array, xp: Any) -> Array:
-    """The real matrices with these upper triangles."""
-    return xp.triu(upper) + xp.triu(upper, 1).swapaxes(1, 2)
+    """The real matrices with these upper triangles, below which a kernel leaves zeros."""
+    return xp.where(upper == 0, upper.swapaxes(1, 2), upper)
 
 
 class Moments(NamedTuple):

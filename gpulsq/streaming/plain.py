@@ -26,7 +26,8 @@ LEAST_ROWS, ROWS_PER_COLUMN = 1024, 8  # in a sample
 LEAST_ELEMENTS = 1 << 17
 # With kernels it costs little more than the checks here, unless a chunk takes this many cycles and
 # has this many rows for each column. With so few columns, memory sets the pace of both.
-CHECKED_CYCLES, CHECKED_ROWS, FREE_COLUMNS = 1 << 22, 64, 6
+CHECKED_CYCLES, CHECKED_ROWS, FREE_COLUMNS = 1 << 21, 64, 6
+PLANNED_COLUMNS = 64  # with fewer, following a plan costs more than a kernel's doubled precision
 SAMPLED_SHARE = 1 / 8  # a sample this large a part of the chunk costs as much as a pass
 COMMON_PERIODS = 2 * 3 * 5 * 7 * 13  # a sample in step with a design would see only some levels
 PLANNED_TILE_ROWS = 8192  # a planned copy must stay in the cache until the kernel has read it
@@ -51,7 +52,8 @@ def reduce(system: System, plan: Plan | None) -> tuple[Sums, Plan] | None:
     if members != 1 or not columns or small or rows < 2 * (columns + 1):
         return None
     modest = cycles(rows, columns, targets) < CHECKED_CYCLES or rows < CHECKED_ROWS * columns
-    if system.backend.kernels(system.problem.work) and (modest or columns <= FREE_COLUMNS):
+    kernels = system.backend.kernels(system.problem.work)
+    if kernels and (modest or columns <= FREE_COLUMNS):
         return None
     sample_rows = max(LEAST_ROWS, ROWS_PER_COLUMN * columns) + min(rows // 512, LEAST_ROWS * 8)
     if plan is None or plan.backend is not system.backend:
@@ -63,6 +65,8 @@ def reduce(system: System, plan: Plan | None) -> tuple[Sums, Plan] | None:
     if (found := _plan(system, slice(0, rows, step))) is None:
         return None
     plan, sampled = found
+    if kernels and columns < PLANNED_COLUMNS and not plan.shift is plan.replaced is None:
+        return None
     sums = _checked(system, plan, sampled) if step == 1 else _attempt(system, plan)
     return (sums, plan) if sums else None
 

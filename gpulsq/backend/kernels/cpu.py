@@ -13,6 +13,7 @@ from gpulsq.doubled import Doubled
 
 # With fewer members too many lanes are idle; past the other two, members do better one at a time.
 SIDE_BY_SIDE_MEMBERS, SIDE_BY_SIDE_WIDTH, SIDE_BY_SIDE_ROWS = 4, 48, 8192
+SHORT_ROWS = 256  # a longer member can fill the lanes with its own rows
 KEPT_SCRATCH = 1 << 19  # a thread keeps this many doubles, so as not to fault them in again
 # A call of this many cycles outweighs the Python around it, and is not worth sharing out.
 CALL_CYCLES = 1 << 20
@@ -56,7 +57,8 @@ def solve(tile: Tile, limits: Limits) -> Solved:
     inputs = _inputs(tile)
     count, (_, rows, d), k = max(map(len, inputs)), tile.a.shape, tile.b.shape[2]
     found = outputs_for(count, d + limits.ones, k, limits)
-    together = count >= SIDE_BY_SIDE_MEMBERS and rows <= SIDE_BY_SIDE_ROWS
+    together = count >= SIDE_BY_SIDE_MEMBERS * (1 if rows < SHORT_ROWS else 2)
+    together &= rows <= SIDE_BY_SIDE_ROWS
     together &= d + k <= SIDE_BY_SIDE_WIDTH
     run("solve_side_by_side" if together else "solve_alone", packed(limits), *inputs, *found)
     return solved_from(found, limits)

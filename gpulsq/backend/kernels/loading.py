@@ -20,34 +20,58 @@ _MASK = ir.VectorType(ir.IntType(1), LANES)
 _PREFETCHED_BYTES = 16 << 10
 
 
-def _prefetcher(builder: Any, alone: bool, start: Any, block: Any, count: Any) -> Any:
-    """A function of (i, j) by which each pack that is read fetches one that is needed later."""
+def _ahead(builder: Any, alone: bool, block: Any, count: Any) -> tuple[Any, Any, Any]:
+    """The bytes to what is read some blocks later, and the steps that go through it by lines."""
 
     def smaller(one: Any, other: Any) -> Any:
         return builder.icmp_signed("<", one, other)
 
     steps = (block.row_step, block.column_step)
     ahead = builder.mul(block.row_step, builder.shl(count, INT64(1)))
-    if not alone:
-        # A pack spans the lanes along any axis that is finer than they are.
-        finer = [smaller(each, block.member_step) for each in steps]
-        short = smaller(block.member_step, INT64(_PREFETCHED_BYTES))
-        pace = builder.select(short, INT64(LANES), INT64(0))
-        paces = [builder.select(is_finer, pace, INT64(1)) for is_finer in finer]
-        steps = (builder.mul(steps[0], paces[0]), builder.mul(steps[1], paces[1]))
-        is_dealt = builder.icmp_signed("==", block.members, INT64(LANES))
-        ahead = builder.select(is_dealt, ahead, builder.mul(block.member_step, INT64(2 * LANES)))
+    if alone:
+        return ahead, *steps
+    # A pack spans the lanes along any axis that is finer than they are.
+    short = smaller(block.member_step, INT64(_PREFETCHED_BYTES))
+    pace = builder.select(short, INT64(LANES), INT64(0))
+    row_step, column_step = (
+        builder.mul(each, builder.select(smaller(each, block.member_step), pace, INT64(1)))
+        for each in steps
+    )
+    is_dealt = builder.icmp_signed("==", block.members, INT64(LANES))
+    ahead = builder.select(is_dealt, ahead, builder.mul(block.member_step, INT64(2 * LANES)))
+    return ahead, row_step, column_step
+
+
+def _prefetch(builder: Any, address: Any) -> None:
     kind = ir.FunctionType(ir.VoidType(), [BYTES, INT32, INT32, INT32])
-    prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [address, INT32(0), INT32(2), INT32(1)])  # read data, into level 2
 
-    def fetch(i: Any, j: Any) -> None:
-        if alone:  # in Fortran order, rows take turns among a pack's columns
-            turn = builder.and_(i, INT64(LANES - 1))
-            j = builder.add(j, builder.select(smaller(*steps), turn, INT64(0)))
-        wanted = builder.gep(start, [builder.add(ahead, offset_of(builder, i, j, *steps))])
-        builder.call(prefetch, [wanted, INT32(0), INT32(2), INT32(1)])  # read data, into level 2
 
-    return fetch
+@built_in
+def prefetch(typing: Any, address: Any) -> Any:
+    def build(context: Any, builder: Any, call: Any, values: Any) -> Any:
+        _prefetch(builder, builder.inttoptr(values[0], BYTES))
+        return context.get_dummy_value()
+
+    return types.none(types.int64), build
+
+
+@built_in
+def upcoming(typing: Any, source: Any, first: Any, count: Any) -> Any:
+    """For fetching while a block is multiplied: an address, steps for rows and packs, and packs."""
+    kind = types.UniTuple(types.int64, 4)
+
+    def build(context: Any, builder: Any, call: Any, values: Any) -> Any:
+        (starts, _, block), (first, count) = unpacked(builder, values[0]), values[1:]
+        ahead, row_step, column_step = _ahead(builder, source.alone, block, count)
+        offset = builder.add(ahead, builder.mul(builder.add(first, count), row_step))
+        start, columns = builder.ptrtoint(starts[0], INT64), INT64(LANES if source.alone else 1)
+        steps = (row_step, builder.mul(column_step, columns))
+        packs = builder.udiv(block.columns, columns)
+        return context.make_tuple(builder, kind, [builder.add(start, offset), *steps, packs])
+
+    return kind(source, types.int64, types.int64), build
 
 
 def _read_dense(builder: Any, places: list[Any], held: Any, exist: Any) -> Any:
@@ -92,7 +116,7 @@ class _Copy:
         self.builder, self.alone = builder, alone
         self.starts, self.spacing, self.block = unpacked(builder, values[0])
         self.first, self.count, self.width, self.matrix, self.at = values[1:]
-        self.fetch = _prefetcher(builder, alone, self.starts[0], self.block, self.count)
+        self.ahead, *self.steps = _ahead(builder, alone, self.block, self.count)
 
     def build(self) -> None:
         builder, block, equal = self.builder, self.block, partial(self.builder.icmp_signed, "==")
@@ -157,10 +181,19 @@ class _Copy:
     def _widened(self, pack: Any) -> Any:
         return pack if pack.type == VECTOR else self.builder.fpext(pack, VECTOR)
 
+    def _fetch(self, i: Any, j: Any) -> None:
+        """Each pack that is read fetches one that is needed later."""
+        builder = self.builder
+        if self.alone:  # in Fortran order, rows take turns among a pack's columns
+            fortran, turn = builder.icmp_signed("<", *self.steps), builder.and_(i, INT64(LANES - 1))
+            j = builder.add(j, builder.select(fortran, turn, INT64(0)))
+        offset = builder.add(self.ahead, offset_of(builder, i, j, *self.steps))
+        _prefetch(builder, builder.gep(self.starts[0], [offset]))
+
     def _store(self, pack: Any, r: Any, j: Any, fetching: bool) -> None:
         builder, kind = self.builder, MatrixType(self.alone, False, True)
         if fetching:
-            self.fetch(builder.add(self.first, r), j)
+            self._fetch(builder.add(self.first, r), j)
         (place,) = matrices.addresses(builder, kind, self.matrix, r, builder.add(self.at, j))
         builder.store(pack, place, 8)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numba
 from llvmlite import binding
 
-from gpulsq.backend.kernels import compiled, lanes, library, loading  # noqa: F401
+from gpulsq.backend.kernels import compiled, lanes, library
 
 # Numba's own wrapper would report errors through its runtime. Ours takes the result alone.
 _WRAPPER = """

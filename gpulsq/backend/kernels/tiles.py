@@ -8,6 +8,8 @@ the sums. `left` is None in double precision, and otherwise room for a block of 
 import math
 
 from gpulsq.backend.kernels.lanes import anchor, jitted, plus_product, unanchored
+from gpulsq.backend.kernels.loading import prefetch, upcoming
+from gpulsq.backend.kernels.matrices import address_of
 from gpulsq.backend.kernels.per_problem import (
     SQUARES,
     Matrix,
@@ -30,6 +32,7 @@ PANEL_ROWS, PANEL_COLUMNS = 6, 96  # a strip of these columns stays in the cache
 ANCHOR_MARGIN = 1.5  # so that an anchor is over twice its sum
 UNDERFLOWED = 2.0**-1000  # stands for a sum of squares that is not zero, but came out so
 
+Ahead = tuple[int, int, int, int]  # from `upcoming`
 Three = tuple[Number, Number, Number]
 
 
@@ -72,9 +75,11 @@ def add_products(
     bounds: Matrix,
     adding: bool,
     sums: Matrix,
+    ahead: Ahead,
 ) -> None:
     """Add or take away left' right, in the upper triangle's part of a block of the sums."""
     entries, out, sizes, stride = across(right), across(sums), across(bounds), step(sums)
+    wanted, row_step, pack_step, packs = ahead
     start = first_step(sums, max(top, start))
     for j in range(first_step(sums, width - 1), start - 1, -3 * stride):
         # At an edge, a tile repeats a row or a column.
@@ -86,10 +91,13 @@ def add_products(
             s0, s1 = _anchors(b0, others, sums), _anchors(b1, others, sums)
             s2 = _anchors(b2, others, sums)
             for r in range(count):
+                prefetch(wanted + r * row_step)  # memory would otherwise idle until the next block
                 v = _three(entries, r, columns)
                 s0 = _plus_products(s0, left[r, i0], v)
                 s1 = _plus_products(s1, left[r, i1], v)
                 s2 = _plus_products(s2, left[r, i2], v)
+            packs -= 1
+            wanted += pack_step * (packs > 0)
             s0 = _combined(_three(out, i0, columns), s0, b0, others, adding)
             s1 = _combined(_three(out, i1, columns), s1, b1, others, adding)
             s2 = _combined(_three(out, i2, columns), s2, b2, others, adding)
@@ -101,9 +109,16 @@ def add_products(
 
 @jitted
 def _add_block(
-    left: Matrix, right: Matrix, count: int, d: int, k: int, bounds: Matrix, sums: Matrix
+    left: Matrix,
+    right: Matrix,
+    count: int,
+    d: int,
+    k: int,
+    bounds: Matrix,
+    sums: Matrix,
+    ahead: Ahead,
 ) -> None:
-    add_products(left, right, count, 0, d, 0, d + k, bounds, True, sums)
+    add_products(left, right, count, 0, d, 0, d + k, bounds, True, sums, ahead)
     lefts, rights, sizes, out = across(left), across(right), across(bounds), across(sums)
     for j in range(d, d + k, step(sums)):
         bound = sizes[0, j] * sizes[0, j]
@@ -149,6 +164,7 @@ def sum_rows(
     for start in range(first, last, block):
         count = min(block, last - start)
         load_rows(a, b, weights, start, count, d, k, limits, left is None, rows)
+        ahead = upcoming(a, start, block)
         if left is not None:
             _find_bounds(rows, count, d + k, bounds)
             if limits.weighted:  # exactly, since their roots would round
@@ -157,9 +173,9 @@ def sum_rows(
                     weight = widened(rows[r, d + k], left[0, 0])
                     for j in range(0, d + k + step(rows) - 1, step(rows)):
                         products[r, j] = weight * entries[r, j]
-                _add_block(left, rows, count, d, k, bounds, sums)
+                _add_block(left, rows, count, d, k, bounds, sums, ahead)
                 continue
-        _add_block(rows, rows, count, d, k, bounds, sums)
+        _add_block(rows, rows, count, d, k, bounds, sums, ahead)
     if left is not None:
         for j in range(d + k):
             lost = (high(sums[min(j, d), j]) == 0.0) & (bounds[1, j] > 0.0)
@@ -179,5 +195,17 @@ def factor(sums: Matrix, d: int, k: int, limits: Limits, bounds: Matrix, work: M
         for first in range(0, min(d, stop), PANEL_ROWS):
             last = min(first + PANEL_ROWS, d)
             if first:
-                add_products(sums, sums, first, first, last, start, stop, bounds, False, sums)
+                add_products(
+                    sums,
+                    sums,
+                    first,
+                    first,
+                    last,
+                    start,
+                    stop,
+                    bounds,
+                    False,
+                    sums,
+                    (address_of(sums), 0, 0, 0),
+                )
             factor_rows(sums, first, last, start, stop, d, work)
