@@ -191,6 +191,18 @@ def test_past_doubled_precision_its_factor_is_refined():
     assert found.method == "qr"
 
 
+@pytest.mark.parametrize(("n", "d"), [(300_000, 4), (3000, 120)])
+@pytest.mark.parametrize("offset", [0, 10**4, 10**9])
+def test_a_long_problem_through_the_other_entry_points(n, d, offset):
+    A, b, x, _ = planted(n, d, 2, offset)
+    found, _, rank, values = gpulsq.lstsq(A, b)
+    factor = gpulsq.factor(A)
+    assert rank == factor.rank == d
+    for each in (found, factor.solve(b).x, gpulsq.fit(A, b, intercept=False).coef):
+        assert np.max(scaled_error(A, b, each, x)) <= 1e-11
+    assert_allclose(values, np.linalg.svdvals(A), rtol=1e-11, atol=1e-13 * values[0])
+
+
 @pytest.mark.skipif(levels.of_this_cpu() != "x86-64-v4", reason="the other tests cover this CPU")
 def test_the_narrower_vectors_of_older_cpus():
     if not library.path_in(library.BUILT, "x86-64-v3").exists():

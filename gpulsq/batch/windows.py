@@ -53,7 +53,7 @@ def find_answer(problem: Problem, window: int | str | None, min_rows: int | None
         if 0 < columns <= MOST_COLUMNS and targets:
             by_rows = wanted & (_out_of_range(problem, span) if extreme else False)
             for run in cut(targets, TARGETS_AT_ONCE):
-                _Chunks(problem, span, run, wanted & ~by_rows, answer).solve()
+                _Chunks(problem, span, min_rows, run, wanted & ~by_rows, answer).solve()
         answer.forget(backend.nonzero(~wanted))
         if len(members := backend.nonzero(by_rows)):
             stops = xp.arange(1, rows + 1)
@@ -145,7 +145,13 @@ class _Chunks:
     """The windows of some targets. Chunk c of member m is number m * count + c."""
 
     def __init__(
-        self, problem: Problem, span: int, targets: slice, wanted: Array, answer: Answer
+        self,
+        problem: Problem,
+        span: int,
+        min_rows: int,
+        targets: slice,
+        wanted: Array,
+        answer: Answer,
     ) -> None:
         self.problem, self.span, self.targets = problem, span, targets
         self.wanted, self.answer = wanted, answer
@@ -167,10 +173,13 @@ class _Chunks:
         # A stretch sums again the chunks before it that its first windows hold.
         most = max(STRETCH_TILES * problem.backend.tile_elements // size, 1)
         most = most if self.expands else max(most, 2 * self.whole)
+        # A lone member's first chunks may end no window that is wanted.
+        unwanted = 0 if self.expands or self.owners > 1 else min(min_rows, rows) - 1
+        solved = slice(unwanted // self.length, self.count)
         self.stretches = [
             slice(some.start * self.count + own.start, (some.stop - 1) * self.count + own.stop)
             for some in cut(self.owners, most // self.count)
-            for own in cut(self.count, most)
+            for own in (within(solved, run) for run in cut(length(solved), most))
         ]
 
     def _runs(self, chunks: slice) -> list[slice]:

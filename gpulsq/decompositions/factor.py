@@ -82,7 +82,9 @@ class Factor:
         """Whether a kernel forms A'A in about the time that the pass for A'b takes anyway."""
         problem, (members, rows, columns, _) = self._problem, self._system.shape
         cheap = columns <= max(AFRESH_COLUMNS * (1 if members == 1 else 3), 2 * targets)
-        suits = cheap and columns <= min(rows, KERNEL_COLUMNS)
+        suits = (
+            cheap if columns <= rows else targets > columns
+        ) and problem.order <= KERNEL_COLUMNS
         return suits and problem.backend.kernels(problem.work) is not None
 
     def solve(self, b: Any) -> Solution:

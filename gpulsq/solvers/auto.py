@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from gpulsq.backend.protocol import Array
-from gpulsq.operand import Index, cut, length
+from gpulsq.operand import Index, cut
 from gpulsq.problem import working_type
 from gpulsq.solvers import from_sums, fused, ladder, survey, svd, wide
 from gpulsq.solvers.answer import Answer
@@ -36,7 +36,7 @@ def solve(system: System, answer: Answer) -> None:
 
     parts, systems = fused.solve(system, answer)
     for part in parts:
-        solve_parts([part], part.system, answer)
+        _solve_part(part, answer)
     work = [some.select(run) for some in systems if some.shape[0] for run in pieces(some)]
     system.backend.each(solve_piece, work)
 
@@ -79,14 +79,16 @@ def solve_parts(parts: list[Part], piece: System, answer: Answer) -> None:
         answer.forget(piece.members)
     for part in parts:
         answer.record_factor(part)
+        _solve_part(part, answer)
 
-        def solve_run(targets: slice, part: Part = part) -> None:
-            system = part.system.with_targets(targets)
-            answer.record(system, *_solve_targets(system, part, answer))
 
-        if length(part.system.targets):
-            runs = cut(part.system.shape[3], _targets_at_once(part.system))
-            piece.backend.each(solve_run, runs)
+def _solve_part(part: Part, answer: Answer) -> None:
+    def solve_run(targets: slice) -> None:
+        system = part.system.with_targets(targets)
+        answer.record(system, *_solve_targets(system, part, answer))
+
+    if targets := part.system.shape[3]:
+        part.system.backend.each(solve_run, cut(targets, _targets_at_once(part.system)))
 
 
 def _solve_targets(system: System, part: Part, answer: Answer) -> tuple[Array, Array]:

@@ -14,7 +14,9 @@ from gpulsq import thresholds
 from gpulsq.backend.protocol import Kernels, Limits, Solved
 from gpulsq.doubled import Doubled
 from gpulsq.operand import length
+from gpulsq.problem import Problem
 from gpulsq.result import Method
+from gpulsq.solvers import svd
 from gpulsq.solvers.factorization import Factorization, Part
 from gpulsq.solvers.system import (
     DOUBLED_KERNEL_COLUMNS,
@@ -33,7 +35,7 @@ SAMPLE_ROWS, SAMPLE_ROWS_PER_COLUMN, ROWS_PER_SAMPLED = 512, 6, 12
 def suits(system: System, plain: bool = True) -> bool:
     """Whether kernels beat the BLAS at this width; in doubled precision, unless `plain`."""
     _, rows, columns, _ = system.shape
-    most = KERNEL_COLUMNS * (2 if rows <= ROWS_PER_SHARED * columns else 1)
+    most = KERNEL_COLUMNS * (3 if rows <= ROWS_PER_SHARED * columns else 1)
     if not plain or system.problem.options.method in ("qr", "svd"):
         most = DOUBLED_KERNEL_COLUMNS
     return rows > 0 and 0 < columns <= most
@@ -42,6 +44,17 @@ def suits(system: System, plain: bool = True) -> bool:
 def limits_for(system: System, limits: Limits) -> Limits:
     members, rows, columns, targets = system.source.shape
     return limits.alone(rows * columns, targets) if members == 1 else limits
+
+
+def confirmed(solved: Solved, problem: Problem) -> Solved:
+    """For method="svd", with the rank confirmed and kappa found by the SVD of each triangle."""
+    if problem.options.method != "svd":
+        return solved
+    upper = np.where(np.isnan(solved.cond)[:, None, None], 0.0, solved.upper)
+    cond = svd.confirmed_cond(problem.backend, upper, solved.rank, problem.cutoff)
+    known = ~np.isnan(cond)
+    right, all_right = solved.right & known[:, None], solved.all_right & known
+    return solved._replace(cond=cond, right=right, all_right=all_right)
 
 
 class Attempt(NamedTuple):
@@ -90,7 +103,7 @@ def part_of(system: System, found: Attempt) -> Part | None:
     """The attempt's factorization, if refinement can start from it."""
     problem, columns, squared = system.problem, system.shape[2], not isinstance(found.sums, Doubled)
     sums = found.sums if squared else found.sums.high
-    solved = found.solved if found.solved.spaces else found.again()
+    solved = confirmed(found.solved if found.solved.spaces else found.again(), problem)
     assert solved.spaces is not None
     rank, method, gain = int(solved.rank[0]), Method(int(solved.method[0])), solved.gain
     if rank < columns:  # rounding the whitener tilts its span
@@ -99,7 +112,7 @@ def part_of(system: System, found: Attempt) -> Part | None:
         usable = gain <= thresholds.NORMAL_GAIN_LIMIT
     else:
         usable = (solved.cond <= thresholds.CHOLESKY_QR_KAPPA_LIMIT) & (gain == gain)
-    if not usable[0] or problem.options.method == "svd":
+    if not usable[0] or np.isnan(solved.cond[0]):
         return None
     whitener, null = solved.spaces
     factorization = Factorization(method, whitener, gain, solved.cond, squared=squared)
@@ -121,8 +134,6 @@ def factorize(system: System, plain: bool = True, tolerance: float | None = None
     """
     kernels, alone = system.backend.kernels(system.problem.work), system.source.shape[0] == 1
     if not (kernels and alone and system.shape[0] and suits(system, plain)):
-        return None
-    if system.problem.options.method == "svd":
         return None
     changes: dict[str, Any] = {"whiten": True} | ({} if plain else {"plain": False})
     changes |= {} if tolerance is None else {"tolerance": tolerance}

@@ -3,13 +3,10 @@
 from collections.abc import Callable
 from itertools import product
 
-import numpy as np
-
 from gpulsq.backend.kernels.cpu import CALL_CYCLES, cycles, is_tall
 from gpulsq.backend.protocol import Array, Kernels, Limits, Solved, Tile
 from gpulsq.operand import cut, length
-from gpulsq.problem import Problem
-from gpulsq.solvers import from_sums, svd
+from gpulsq.solvers import from_sums
 from gpulsq.solvers.answer import Answer
 from gpulsq.solvers.factorization import Part
 from gpulsq.solvers.system import (
@@ -24,7 +21,7 @@ LEAST_TARGETS, TARGETS_PER_COLUMN = 240, 4  # in a run, which forms the Gram mat
 
 
 def solve(system: System, answer: Answer) -> tuple[list[Part], list[System]]:
-    """Record what is right. Returns parts that need only refining, and what is left over."""
+    """Record what is right. Returns parts whose targets need refining, and what is left over."""
     problem, backend = system.problem, system.backend
     members, rows, columns, targets = system.shape
     if not (members and is_tall(rows, columns, problem.options.ridge) and from_sums.suits(system)):
@@ -86,17 +83,19 @@ def _solve_whole(
 def _solve_long(
     system: System, kernels: Kernels, runs: list[slice], answer: Answer, right: Array
 ) -> list[Part]:
+    problem = system.problem
+
     def solve_task(task: tuple[slice, slice]) -> Part | None:
         some = system.select(task[0]).with_targets(task[1])
-        found = from_sums.attempt(some, kernels, refinable=length(task[1]) <= FEW_TARGETS)
+        # A plain factor that needs refining is too rough for covariances and singular values.
+        refinable = length(task[1]) <= FEW_TARGETS and not (problem.inference or problem.spectrum)
+        found = from_sums.attempt(some, kernels, refinable)
         _record(some, found.solved, answer, right, task)
-        if found.solved.all_right[0] or len(runs) > 1:
+        if right[task[0]].all() or len(runs) > 1 or not (part := from_sums.part_of(some, found)):
             return None
-        if not (part := from_sums.part_of(some, found)):
-            return None
-        left = system.backend.nonzero(~right[task[0].start])
+        left = system.backend.nonzero(~right[task[0].start, : some.shape[3]])
         right[task[0]] = True
-        return part._replace(system=part.system.with_targets(left)) if len(left) else None
+        return part._replace(system=part.system.with_targets(left))
 
     tasks = list(product(cut(system.shape[0], 1), runs))
     # Threads share either the tasks or the rows of each, which gives the same bits.
@@ -106,21 +105,10 @@ def _solve_long(
     return [part for part in found if part]
 
 
-def confirmed(solved: Solved, problem: Problem) -> Solved:
-    """For method="svd", with the rank confirmed and kappa found by the SVD of each triangle."""
-    if problem.options.method != "svd":
-        return solved
-    upper = np.where(np.isnan(solved.cond)[:, None, None], 0.0, solved.upper)
-    cond = svd.confirmed_cond(problem.backend, upper, solved.rank, problem.cutoff)
-    known = ~np.isnan(cond)
-    right, all_right = solved.right & known[:, None], solved.all_right & known
-    return solved._replace(cond=cond, right=right, all_right=all_right)
-
-
 def _record(
     system: System, solved: Solved, answer: Answer, right: Array, task: tuple[slice, slice]
 ) -> None:
-    solved = confirmed(solved, system.problem)
+    solved = from_sums.confirmed(solved, system.problem)
     answer.record_solved(system.members, system.targets, solved)
     if not task[1].start:  # so that the bits do not depend on which run ends last
         answer.record_solved_factor(system.members, solved)

@@ -12,7 +12,7 @@ from gpulsq.backend.protocol import Array, Backend, Tile
 from gpulsq.doubled import Doubled
 from gpulsq.operand import cut
 from gpulsq.problem import Problem, working_type
-from gpulsq.solvers import auto, fused, normal, survey
+from gpulsq.solvers import auto, from_sums, normal, survey
 from gpulsq.solvers.answer import Answer
 from gpulsq.solvers.extended import power_of_two
 from gpulsq.solvers.system import DOUBLED_KERNEL_COLUMNS, System
@@ -67,7 +67,7 @@ def _solve_compiled(sums: Sums, problem: Problem, answer: Answer) -> Array:
         parts = np.zeros((2, some.shape[0], order + 1, order + targets))
         parts[:, :, :order] = some.products.high, some.products.low
         parts[:, :, order, order:] = some.squares.high, some.squares.low
-        solved = fused.confirmed(kernels.solve_sums(Doubled(*parts), 0, wanted), problem)
+        solved = from_sums.confirmed(kernels.solve_sums(Doubled(*parts), 0, wanted), problem)
         cond = np.where(solved.rank < order, np.inf, solved.cond)
         answer.record_solved(run, slice(0, targets), solved)
         answer.record_solved_factor(run, solved._replace(cond=cond))
