@@ -28,6 +28,14 @@ def positions(index: Index, xp: Any) -> Array:
     return xp.arange(index.start, index.stop) if isinstance(index, slice) else index
 
 
+def block(members: Index, targets: Index, xp: Any, columns: int) -> tuple[Array, Array]:
+    """Indices of these members and targets in arrays of shapes (m, k) and (m, d, k)."""
+    if isinstance(members, slice) or isinstance(targets, slice):
+        return (members, targets), (members, slice(None), targets)
+    rows = positions(slice(0, columns), xp)[:, None]
+    return (members[:, None], targets), (members[:, None, None], rows, targets)
+
+
 def cut(count: int, most: int) -> list[slice]:
     """`count` things in nearly equal runs of at most `most`. Nothing makes one empty run."""
     runs = max(1, -(-count // max(1, most)))

@@ -35,6 +35,8 @@ NORMAL_GAIN_LIMIT = 4e12
 GRAM_NOISE = 4 * GRAM_ROUNDING
 # One shifted Cholesky QR is as good as Householder's up to a kappa of about 1 / GRAM_NOISE.
 CHOLESKY_QR_KAPPA_LIMIT = 1e11
+# Refinement from a QR gains a factor of about eps kappa a step, and so needs that well below one.
+REFINABLE_GAIN_LIMIT = (8 * RESIDUAL_ROUNDING) ** -2
 # Steps of the power method. They bring kappa within a factor of about two.
 POWER_STEPS = 3
 # The estimate of kappa is a lower bound; decisions take it to be this much too small.

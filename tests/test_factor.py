@@ -1,5 +1,7 @@
 """`factor` and `pinv`: one factorization that serves many questions."""
 
+import pickle
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -160,3 +162,18 @@ def test_an_explicit_rcond(device, rcond):
     assert_allclose(P, expected, atol=1e-10 * np.abs(expected).max())
     rank = fetch(device, call(device, factor, A, rcond=rcond).rank)
     assert rank == np.linalg.matrix_rank(A, rtol=rcond)
+
+
+def test_the_null_space_among_columns_in_many_units(device):
+    A = gaussian((50, 6)) * [1e-10, 1e9, 1, 3, 1e5, 1e-4]
+    A[:, 3] = A[:, 2]
+    null = device.get(factor(device.put(A)).null_space())
+    assert_allclose(np.abs(null[:, 0]), np.array([0, 0, 1, 1, 0, 0]) / 2**0.5, atol=1e-14)
+
+
+@pytest.mark.parametrize("shape", [(20, 3), (3000, 100)])
+def test_a_factor_pickles(shape):
+    A, b = gaussian(shape), gaussian(shape[0], seed=1)
+    found = factor(A)
+    found.null_space()
+    assert_array_equal(pickle.loads(pickle.dumps(found)).solve(b).x, found.solve(b).x)

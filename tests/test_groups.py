@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from gpulsq import solve_groups
 from gpulsq.errors import MethodError, NonFiniteError, ShapeError
-from tests.oracle import assert_each
+from tests.oracle import assert_each, assert_solves
 from tests.problems import (
     DTYPES,
     FIELDS,
@@ -154,3 +154,10 @@ def test_a_non_finite_entry_is_named_by_its_row_in_the_input(device):
 def test_mismatched_shapes(device, a_shape, b_shape, labels_shape):
     with pytest.raises(ShapeError):
         run(device, solve_groups, np.ones(a_shape), np.ones(b_shape), np.ones(labels_shape, int))
+
+
+@pytest.mark.parametrize("huge", [[0], [0, 1]])
+def test_some_targets_of_a_group_that_has_no_other_of_its_size(device, huge):
+    A, b, labels = gaussian((60, 2)), gaussian((60, 3), seed=1), np.repeat([0, 1], [10, 50])
+    b[:, huge] *= 1e70
+    assert_solves(part(run(device, solve_groups, A, b, labels), 0), A[:10], b[:10])

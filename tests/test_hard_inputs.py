@@ -271,3 +271,26 @@ def test_ndim_alone_says_that_b_holds_vectors(device, method):
     A, b = gaussian((5, 5, 2)), gaussian((5, 5), seed=1)
     x = run(device, solve, A, b, method=method).x
     assert_allclose(x, [exact(*pair).x for pair in zip(A, b, strict=True)], rtol=1e-10)
+
+
+@pytest.mark.parametrize("seed", [6, 13])
+def test_a_wide_problem_with_offsets_in_many_units(device, seed):
+    rng = np.random.default_rng(seed)
+    A = (rng.normal(size=(24, 40)) + 10 ** rng.uniform(0, 8, 40)) * 10 ** rng.uniform(-6, 6, 40)
+    b = rng.normal(size=24)
+    assert_solves(run(device, solve, A, b), A, b)
+
+
+def test_a_wide_problem_whose_dual_solution_has_no_square(device):
+    A = np.array([[-4, 128, 393216, 10], [10, 144, -786432, -12]]) * 2.0**-200
+    b = np.array([7e56, -2e56])
+    assert_solves(run(device, solve, A, b), A, b)
+
+
+@pytest.mark.parametrize("degree", [40, 70])
+def test_a_polynomial_with_no_gap_at_the_rank_cutoff_still_fits(device, degree):
+    t = np.linspace(1, 2, 300)
+    A, b = np.vander(t, degree), np.sin(5 * t) + 0.01 * np.cos(1e3 * t)
+    whole, windows = run(device, solve, A, b), run(device, solve_rolling, A, b, 300)
+    for x in (whole.x, windows.x[-1]):
+        assert np.abs(A @ x - b).max() < 0.03

@@ -205,3 +205,12 @@ def test_a_missing_scikit_learn_names_the_extra(monkeypatch):
     monkeypatch.delitem(sys.modules, "gpulsq.sklearn")
     with pytest.raises(ImportError, match=r"extra \[sklearn\]"):
         importlib.import_module("gpulsq.sklearn")
+
+
+@pytest.mark.parametrize("fit_intercept", [False, True])
+def test_a_polynomial_with_no_gap_at_the_rank_cutoff_still_fits(fit_intercept):
+    t = np.linspace(1, 2, 900)
+    X, y = np.vander(t, 50), np.sin(5 * t) + 0.01 * np.cos(1e3 * t)
+    model = ours.LinearRegression(fit_intercept=fit_intercept).fit(X, y)
+    assert np.abs(model.predict(X) - y).max() < 0.03
+    assert np.isfinite(model.singular_).all()

@@ -34,6 +34,9 @@ class CpuBackend:
     piece_elements = 1 << 16
     kernel_types: tuple[np.dtype[Any], ...] = (np.dtype(np.float64), np.dtype(np.float32))
 
+    def __reduce__(self) -> str:
+        return "CPU"
+
     @contextmanager
     def session(self, order: int = 0) -> Iterator[None]:
         with threads.turn(own_threads=order < THREADED_BLAS_ORDER), np.errstate(all="ignore"):

@@ -65,7 +65,7 @@ class Solved(NamedTuple):
     rss: Array  # (m, k)
     right: Array  # (m, k)
     all_right: Array  # (m,): whether it vouches for A and for every target
-    cond: Array  # (m,): of the columns that the rank counts; NaN if that is in doubt
+    cond: Array  # (m,): infinite below full rank; NaN if the rank is in doubt
     rank: Array  # (m,)
     method: Array  # (m,)
     gain: Array = None  # (m,): as in `Factorization`, from a kernel that can hand one over

@@ -10,7 +10,7 @@ from numbers import Integral
 from typing import Any
 
 from gpulsq import thresholds
-from gpulsq.backend.protocol import Array, Solved, Tile
+from gpulsq.backend.protocol import Array, Backend, Solved, Tile
 from gpulsq.batch import segments, stacks
 from gpulsq.batch.window_sums import ArrayKernels, sliding_sums
 from gpulsq.doubled import Doubled
@@ -53,7 +53,9 @@ def find_answer(problem: Problem, window: int | str | None, min_rows: int | None
         if 0 < columns <= MOST_COLUMNS and targets:
             by_rows = wanted & (_out_of_range(problem, span) if extreme else False)
             for run in cut(targets, TARGETS_AT_ONCE):
-                _Chunks(problem, span, min_rows, run, wanted & ~by_rows, answer).solve()
+                chunks = _Chunks(problem, span, min_rows, run, wanted & ~by_rows, answer)
+                chunks.solve()
+                by_rows |= chunks.by_rows
         answer.forget(backend.nonzero(~wanted))
         if len(members := backend.nonzero(by_rows)):
             stops = xp.arange(1, rows + 1)
@@ -155,6 +157,7 @@ class _Chunks:
     ) -> None:
         self.problem, self.span, self.targets = problem, span, targets
         self.wanted, self.answer = wanted, answer
+        self.by_rows = problem.backend.xp.zeros(len(wanted), bool)  # those that the sums fail
         self.owners, rows, columns, _ = problem.source.shape
         self.sums_shape = (columns + 1, columns + length(targets))
         size = self.sums_shape[0] * self.sums_shape[1]
@@ -268,6 +271,9 @@ class _Chunks:
         doubtful = problem.backend.nonzero(~right & self.wanted[members])
         if not len(doubtful):
             return
+        unsound = _has_lost_too_much(problem.backend, upper[doubtful][:, :, :columns])
+        self.by_rows[doubtful + members.start] |= unsound
+        doubtful = doubtful[problem.backend.nonzero(~unsound)]
         upper, at = upper[doubtful], doubtful + members.start
         reduced = copy.copy(problem)
         reduced.options = replace(problem.options, ridge=0.0, missing="propagate")
@@ -281,6 +287,17 @@ class _Chunks:
         answer.x[at, :, self.targets] = xp.where(full, x[doubtful], found.x)
         answer.rss[at, self.targets] = rss[doubtful] + found.rss
         answer.copy_factors(at, found)
+
+
+def _has_lost_too_much(backend: Backend, upper: Array) -> Array:
+    """Dropping a pivot changes its column by roundoff times the norm of its null vector."""
+    xp, norms = backend.xp, backend.xp.sqrt(backend.squares(upper))
+    lost = upper.diagonal(axis1=1, axis2=2) == 0
+    filled = upper / xp.where(norms > 0, norms, 1.0)[:, None, :] + lost[:, None] * xp.eye(
+        len(lost.T)
+    )
+    longest = xp.where(lost, backend.squares(backend.invert_upper(filled)), 0.0).max(axis=1)
+    return xp.isfinite(norms).all(axis=1) & ~(longest <= thresholds.NORMAL_GAIN_LIMIT)
 
 
 class _Triangles(Arrays):

@@ -52,7 +52,7 @@ class Factor:
             with self._problem.backend.session(self._problem.order):
                 self._fingerprint = self._system.column_squares() if self._watched else None
                 afresh = self._solves_afresh(0)
-                answer = stacks.find_answer(self._problem) if afresh else self._factors
+                answer = stacks.find_answer(self._problem) if afresh else self._factors()
                 summary = stacks.solution(self._problem, answer)
         self.rank, self.cond, self.method = summary.rank, summary.cond, summary.method
 
@@ -70,7 +70,6 @@ class Factor:
         runs = auto.pieces(system) if system.shape[0] else []
         return system.backend.each(lambda run: (run, auto.factorize(system.select(run))), runs)
 
-    @cached_property
     def _factors(self) -> Answer:
         answer = Answer(self._problem, self._system.shape[0], 0)
         for _, parts in self._pieces:
@@ -131,15 +130,14 @@ class Factor:
         members, _, columns, _ = self._system.shape
         with problem.backend.session(columns):
             self._check_unchanged()
-            ranks = self._factors.rank
+            ranks = self._factors().rank
             nullity = columns - int(ranks.min()) if members else 0
             found = xp.zeros((members, columns, nullity), working_type(problem.dtype))
             for part in (part for _, parts in self._pieces for part in parts):
-                basis = _row_space(part)
-                if basis is not None:
-                    rank = ranks[part.system.members][:, None, None]
-                    null = _complement(problem, basis)[:, :, :nullity]
-                    found[part.system.members] = null * (xp.arange(nullity) < columns - rank)
+                if (null := _null_space(problem, part)) is not None:
+                    width = min(nullity, null.shape[2])
+                    spare = xp.arange(width) >= columns - ranks[part.system.members][:, None, None]
+                    found[part.system.members, :, :width] = null[:, :, :width] * ~spare
             return problem.stacked(found, problem.dtype)
 
     def svd(self) -> tuple[Array, Array, Array]:
@@ -175,25 +173,34 @@ def _copy(array: Array) -> Array:
         return array.copy()
 
 
-def _row_space(part: Part) -> Array | None:
-    """Columns that span A's row space in the user's units; None if that is everything."""
+def _null_space(problem: Problem, part: Part) -> Array | None:
+    """Orthonormal columns, the first of which span it in the user's units; None if it is empty."""
     system, factorization, transposed = part
     if transposed is not None:
         if system.problem.options.ridge:
             return None
         flipped = transposed.system
-        return flipped.tile(slice(0, flipped.shape[1])).a @ factorization.matrix()
-    if factorization.basis is None or system.a_scale is None:
-        return factorization.basis
-    return factorization.basis * system.a_scale[:, :, None]
+        return _complement(
+            problem, flipped.tile(slice(0, flipped.shape[1])).a @ factorization.matrix()
+        )
+    if factorization.null is not None:  # from a kernel, whose basis is too graded for an SVD
+        return problem.backend.svd(_unit_columns(factorization.null, problem))[0]
+    if factorization.basis is None:
+        return None
+    units = 1.0 if system.a_scale is None else system.a_scale[:, :, None]
+    return _complement(problem, factorization.basis * units)
+
+
+def _unit_columns(vectors: Array, problem: Problem) -> Array:
+    xp = problem.backend.xp
+    largest = xp.abs(vectors).max(axis=1, keepdims=True)
+    return vectors / xp.where(largest > 0, largest, 1.0)
 
 
 def _complement(problem: Problem, basis: Array) -> Array:
     """A unitary matrix whose first columns are orthogonal to the basis."""
-    backend, xp = problem.backend, problem.backend.xp
     count, columns, rank = basis.shape
-    square = xp.zeros((count, columns, columns), basis.dtype)
+    square = problem.backend.xp.zeros((count, columns, columns), basis.dtype)
     if rank:
-        largest = xp.abs(basis).max(axis=1, keepdims=True)
-        square[:, :, :rank] = basis / xp.where(largest > 0, largest, 1.0)
-    return backend.svd(square)[0][:, :, ::-1]
+        square[:, :, :rank] = _unit_columns(basis, problem)
+    return problem.backend.svd(square)[0][:, :, ::-1]

@@ -2,7 +2,7 @@
 
 from gpulsq import thresholds
 from gpulsq.backend.protocol import Array, Solved
-from gpulsq.operand import Index
+from gpulsq.operand import Index, block
 from gpulsq.problem import Problem, working_type
 from gpulsq.result import Method
 from gpulsq.solvers import singular_values
@@ -90,7 +90,7 @@ class Answer:
 
     def record_solved_factor(self, members: Index, solved: Solved) -> None:
         xp, problem = self.xp, self.problem
-        self.cond[members] = xp.where(solved.rank < problem.order, xp.inf, solved.cond)
+        self.cond[members] = solved.cond
         self.rank[members], self.method[members] = solved.rank, solved.method
         if problem.inference and solved.spaces:
             self.whitener[members], self.null[members] = solved.spaces
@@ -108,10 +108,9 @@ class Answer:
 
     def record_moments(self, system: System, moments: Moments) -> None:
         if len(self.b_moments) and system.a_scale is None and moments.cross.shape[1]:
-            self.b_moments[0][system.members, system.targets] = moments.cross[:, 0].real
-            self.b_moments[1][system.members, system.targets] = moments.squares
+            at, _ = block(system.members, system.targets, self.xp, 0)
+            self.b_moments[0][at], self.b_moments[1][at] = moments.cross[:, 0].real, moments.squares
 
     def record(self, system: System, x: Array, rss: Array) -> None:
-        # At most one of the two indices is an array, so these are plain blocks.
-        self.x[system.members, :, system.targets] = x
-        self.rss[system.members, system.targets] = rss
+        at, columns = block(system.members, system.targets, self.xp, x.shape[1])
+        self.x[columns], self.rss[at] = x, rss

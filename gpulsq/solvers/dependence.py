@@ -70,17 +70,20 @@ def _pivots(backend: Backend, vectors: Array, preference: Array, noise: Array) -
     members = xp.arange(count)
     remaining = vectors.swapaxes(1, 2).copy()
     taken = xp.zeros((count, rows), bool)
-    smallest_pivot = xp.ones(count)
+    errors = noise[:, None] + xp.zeros((count, rows))
     for _ in range(steps):
         sizes = xp.sqrt(backend.squares(remaining))
         # Orthonormal vectors leave some row a norm of 1 / sqrt(rows), so one always qualifies.
-        floor = xp.minimum(noise / smallest_pivot, 0.1 / rows**0.5)[:, None]
+        floor = xp.minimum(errors, 0.1 / rows**0.5)
         pivot = xp.where((sizes > floor) & ~taken, xp.log2(sizes) + preference, -xp.inf).argmax(1)
         taken[members, pivot] = True
         size = sizes[members, pivot]
-        smallest_pivot = xp.minimum(smallest_pivot, size)
         direction = remaining[members, :, pivot][:, :, None] / size[:, None, None]
-        remaining -= direction * backend.inner(direction, remaining)
+        shares = backend.inner(direction, remaining)
+        remaining -= direction * shares
+        # A row inherits the pivot's error in proportion to how much of the pivot it held.
+        inherited = xp.abs(shares[:, 0]) * (errors[members, pivot] / size)[:, None]
+        errors = xp.maximum(errors, inherited)
     return taken
 
 
@@ -112,7 +115,9 @@ def _fit_dependent(
 ) -> Refined:
     xp, (_, rows, columns, _) = system.backend.xp, system.shape
     # The step matters for the misfit, which must be told from the rank cutoff.
-    goal = Goal(thresholds.TOLERANCE["double"] / 10, always_step=True)
+    # Only a Gram matrix's dependences, which come with moments, are sure not to amplify errors.
+    tolerance = thresholds.TOLERANCE["double"] / 10 if moments else thresholds.UNIT_ROUNDOFF
+    goal = Goal(tolerance, always_step=True)
     if rows < columns and system.penalty is None:
         source = _ColumnsAsTargets(system, split.basic, split.dependent)
         norms = take_columns(system.norms, split.basic, xp)

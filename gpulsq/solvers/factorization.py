@@ -114,7 +114,9 @@ def accurate(system: System, factorization: Factorization, extra_bits: int = 0) 
         return factorization
     extra_bits *= bool((factorization.gain > thresholds.PLAIN_PRODUCT_GAIN_LIMIT).any())
     better = reorthogonalized(system, factorization, extra_bits)
-    inverse = system.backend.xp.where(rough[:, None, None], better, factorization.inverse)
+    xp = system.backend.xp
+    rough = rough & xp.isfinite(better).all(axis=(1, 2))  # next to the rank cutoff it may fail
+    inverse = xp.where(rough[:, None, None], better, factorization.inverse)
     return replace(factorization, inverse=inverse)
 
 

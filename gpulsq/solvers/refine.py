@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gpulsq import thresholds
 from gpulsq.backend.protocol import Array
 from gpulsq.doubled import Doubled
-from gpulsq.operand import length, positions
+from gpulsq.operand import block, length
 from gpulsq.solvers.factorization import Factorization
 from gpulsq.solvers.system import System
 from gpulsq.thresholds import FEW_TARGETS
@@ -52,7 +52,7 @@ def refine(system: System, factorization: Factorization, goal: Goal) -> Refined:
         chosen = need == level
         members, targets = _subset(system, chosen)
         some = system.select(members).with_targets(targets)
-        at, columns = _block(members, targets, xp, x.shape[1])
+        at, columns = block(members, targets, xp, x.shape[1])
         chosen = chosen[at]
         if level == RSS_ONLY:
             rss[at] = xp.where(chosen, some.residual_squares(x[columns]), rss[at])
@@ -98,9 +98,8 @@ class _Judge:
         self.gain = factorization.gain[:, None]
         self.b_norm = system.backend.xp.sqrt(b_squares)
 
-    def _norm(self, x: Array, column_weights: Array) -> Array:
-        magnitudes = (x.conj() * x).real if x.dtype.kind == "c" else x * x
-        return (column_weights[:, None, :] @ magnitudes)[:, 0]
+    def _squares(self, x: Array, units: Array) -> Array:
+        return self.system.backend.squares(x * units[:, :, None])  # x alone may overflow
 
     def __call__(
         self,
@@ -113,9 +112,8 @@ class _Judge:
     ) -> tuple[Array, Array, Array, Array]:
         """The rss, the error, the size of the step in A's norm, and the next need, after a step."""
         system, xp, gain = self.system, self.system.backend.xp, self.gain
-        weights = system.norms**2
-        size = xp.sqrt(self._norm(x, weights))
-        stride = size if step is x else xp.sqrt(self._norm(step, weights))
+        size = xp.sqrt(self._squares(x, system.norms))
+        stride = size if step is x else xp.sqrt(self._squares(step, system.norms))
         explained = system.backend.squares(coordinates)
         progress = xp.sqrt(explained)
         # How much of the step's own error comes back in x.
@@ -123,8 +121,9 @@ class _Judge:
 
         rss, objective = rss_before - explained, rss_before
         if system.penalty is not None:
-            carried = 0.0 if x_before is None else self._norm(x_before, system.penalty)
-            rss, objective = rss + carried - self._norm(x, system.penalty), objective + carried
+            roots = xp.sqrt(system.penalty)
+            carried = 0.0 if x_before is None else self._squares(x_before, roots)
+            rss, objective = rss + carried - self._squares(x, roots), objective + carried
         residual = xp.sqrt(objective)
         rss_error = thresholds.rss_error(stride, fitted, residual)
         rss_floor = (thresholds.UNIT_ROUNDOFF * (self.b_norm + size)) ** 2
@@ -181,11 +180,3 @@ def _subset(system: System, chosen: Array) -> tuple[Array, Array]:
         index = slice(0, count) if count <= few else system.backend.nonzero(chosen.any(axis=axis))
         found.append(slice(0, count) if length(index) == count else index)
     return found[0], found[1]
-
-
-def _block(members: Array, targets: Array, xp: Array, columns: int) -> tuple[Array, Array]:
-    """Indices of those in arrays of shapes (m, k) and (m, d, k)."""
-    if isinstance(members, slice) or isinstance(targets, slice):
-        return (members, targets), (members, slice(None), targets)
-    rows = positions(slice(0, columns), xp)[:, None]
-    return (members[:, None], targets), (members[:, None, None], rows, targets)

@@ -155,7 +155,6 @@ def _solve_stack(a: Any, b: Any, options: Options, device: str | None) -> Soluti
     x, rss, ok, all_right, cond, rank, method = kernels.solve(tile, accuracy.limits)[:7]
     if not all_right.all():
         return None
-    cond = np.where(rank < columns, np.inf, cond)
     with np.errstate(all="ignore"):
         x, rss, cond = (part.astype(accuracy.dtype, copy=False) for part in (x, rss, cond))
     x, rss, ok = (part[..., 0] if b.ndim == 2 else part for part in (x, rss, ok))
@@ -195,14 +194,15 @@ def solve_with_triangle(
         with np.errstate(all="ignore"):
             x, rss = x.astype(real), rss.astype(real)
     ok = np.True_ if vector else rss == rss
-    cond = real(cond if rank == order else math.inf)
-    return Solution(x, rss[0] if vector else rss, ok, np.int64(rank), cond, int(method)), upper
+    return Solution(
+        x, rss[0] if vector else rss, ok, np.int64(rank), real(cond), int(method)
+    ), upper
 
 
 def _exact_cond(upper: Array, rank: float, job: Job) -> float:
     from gpulsq.solvers.svd import confirmed_cond
 
-    with _turn(upper.size):
+    with _turn(upper.size), np.errstate(all="ignore"):
         return float(confirmed_cond(cpu.CPU, upper[None], rank, job.accuracy.cutoff)[0])
 
 

@@ -34,11 +34,11 @@ def ranks(system: System, upper: Array) -> Array:
 
 
 def confirmed_cond(backend: Backend, upper: Array, rank: Array, cutoff: float) -> Array:
-    """Kappa within the rank, from the SVD of finite triangles; NaN where that has another rank."""
+    """Kappa from the SVD of finite triangles; NaN where that has another rank."""
     xp, norms = backend.xp, backend.xp.sqrt(backend.squares(upper))[:, None, :]
     values = backend.singular_values(upper / xp.where(norms > 0, norms, 1.0))
-    last = xp.where(values > cutoff * values[:, :1], values, xp.inf).min(axis=1)
-    return xp.where(numerical_rank(values, cutoff) == rank, values[:, 0] / last, xp.nan)
+    cond = xp.where(rank < upper.shape[2], xp.inf, values[:, 0] / values[:, -1])
+    return xp.where(numerical_rank(values, cutoff) == rank, cond, xp.nan)
 
 
 def _relative_units(system: System) -> Array:
@@ -92,9 +92,14 @@ def _of_rank(
     triangle = backend.qr_upper(take_columns(upper, split.basic, xp))
     basics = qr.from_triangle(system, triangle, take_columns(system.norms, split.basic, xp))
     basis, null, _ = dependence.row_space(system, split, basics)
-    return replace(
-        _within(system, upper, basis), cond=values[:, 0] / values[:, rank - 1], null=null
-    )
+    found = _within(system, upper, basis)
+    # With no gap at the cutoff, the shortest x in the user's units may lie so far along directions
+    # that are only nearly null that nothing of the fit survives. Unit columns then decide.
+    hopeless = ~(found.gain <= thresholds.REFINABLE_GAIN_LIMIT)
+    if hopeless.any():
+        for_unit_columns = vectors[:, :, :rank] / system.norms[:, :, None]
+        found = _within(system, upper, xp.where(hopeless[:, None, None], for_unit_columns, basis))
+    return replace(found, cond=values[:, 0] / values[:, rank - 1], null=null)
 
 
 def _within(system: System, upper: Array, basis: Array) -> Factorization:

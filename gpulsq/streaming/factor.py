@@ -68,9 +68,8 @@ def _solve_compiled(sums: Sums, problem: Problem, answer: Answer) -> Array:
         parts[:, :, :order] = some.products.high, some.products.low
         parts[:, :, order, order:] = some.squares.high, some.squares.low
         solved = from_sums.confirmed(kernels.solve_sums(Doubled(*parts), 0, wanted), problem)
-        cond = np.where(solved.rank < order, np.inf, solved.cond)
         answer.record_solved(run, slice(0, targets), solved)
-        answer.record_solved_factor(run, solved._replace(cond=cond))
+        answer.record_solved_factor(run, solved)
         # At full rank, any answer from doubled sums is as good as Householder's.
         sound = (solved.rank == order) & ~np.isnan(solved.cond + solved.gain)
         right[run] &= solved.all_right | (sound & survey.in_range(some.squares.high).all(axis=1))

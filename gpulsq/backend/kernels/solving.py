@@ -161,6 +161,7 @@ def solve_sums(
         gain = gain * _finish_doubled(sums, spare, d, k, rank, limits, space, squares)
 
     method = select(rank < d, _SVD, select(gain <= thresholds.NORMAL_GAIN_LIMIT, _NORMAL, _QR))
+    kappa = select(rank < d, math.inf, kappa)
     facts[COND, 0], facts[RANK, 0] = select(gain == gain, kappa, math.nan), rank
     facts[METHOD, 0] = method if limits.method < 0 else limits.method
     if limits.method == _NORMAL:

@@ -16,6 +16,9 @@ from gpulsq.regression.ridge.spectrum import decompose, for_coefficients
 from gpulsq.regression.ridge.svd import graded_svd
 from gpulsq.solvers import small
 from gpulsq.solvers.answer import Answer
+from gpulsq.solvers.system import System
+
+CHECKED_ROWS = 256
 
 
 class Singular(NamedTuple):
@@ -71,7 +74,7 @@ def of_problem(problem: Regression, alphas: np.ndarray) -> Line:
     if (spare >= 0 or not problem.intercept) if alpha else (spare > 0 and not alphas.any()):
         answer = stacks.find_answer(problem)
         spaces = (answer.whitener, answer.null) if problem.inference else None
-        if line := _from_solver(answer, spaces, int(problem.intercept)):
+        if line := _from_solver(answer, spaces, int(problem.intercept), problem):
             return line
     problem = copy(problem)  # the spectrum is that of X alone, and needs its null space
     problem.options, problem.inference = Options(), True
@@ -82,7 +85,10 @@ def of_problem(problem: Regression, alphas: np.ndarray) -> Line:
 
 
 def _from_solver(
-    found: Solved | Answer, spaces: tuple[Array, Array] | None, first: int
+    found: Solved | Answer,
+    spaces: tuple[Array, Array] | None,
+    first: int,
+    problem: Regression | None = None,
 ) -> Line | None:
     """The solver's x is shortest with the intercept counted. `spaces` come without a penalty."""
     x, rank, singular = found.x[0], int(found.rank[0]), None
@@ -91,10 +97,22 @@ def _from_solver(
         if spaces is None:  # the penalty was lost in rounding
             return None
         null = spaces[1][0, :, : len(x) - rank]
-        x, null = x - null @ _projection(null[1:], x[1:]), null[1:]
+        slide = null @ _projection(null[1:], x[1:])
+        x, null = (x - slide, null[1:]) if _keeps_the_fit(problem, x, slide) else (x, null[1:])
     if spaces is not None:
         singular = Singular(rank - first, spaces[0][0, first:, :rank], null)
     return Line(x[first:], x[0] if first else None, int(found.method[0]), singular)
+
+
+def _keeps_the_fit(problem: Regression | None, x: Array, slide: Array) -> bool:
+    """On some of the rows. A long slide along a direction that is only nearly null does not."""
+    if problem is None:  # the kernel vouches only for exact dependence
+        return True
+    step = max(problem.rows // (CHECKED_ROWS + problem.columns), 1)
+    design = System.whole(problem, problem.source).without_targets()
+    a = design.weighted(slice(0, problem.rows, step))[0][0]
+    xp, share = problem.backend.xp, problem.tolerance**0.5
+    return bool(xp.abs(a @ slide).max() <= share * xp.abs(a @ x).max())
 
 
 def _projection(a: Array, b: Array) -> Array:
