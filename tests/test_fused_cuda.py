@@ -69,8 +69,8 @@ def xp(request, monkeypatch):
         if reason := devices.cuda_unavailable_reason() or fused.missing_compiler():
             pytest.skip(f"needs a GPU and a compiler: {reason}")
     else:
-        request.getfixturevalue("standin")
         compile_kernel = request.getfixturevalue("compiler").compile_kernel
+        request.getfixturevalue("standin")
         monkeypatch.setattr(
             fused, "build", lambda *key: (ptx.Program(compile_kernel(*key).ptx), "")
         )

@@ -58,6 +58,7 @@ OPERATIONS = {
     "div": operator.truediv,
     "rcp": lambda a: 1 / a,
     "sqrt": np.sqrt,
+    "floor": np.floor,
     "copysign": lambda sign, size: np.copysign(size, sign),
 }
 
@@ -76,6 +77,7 @@ class Program:
                 operands = re.findall(r"[^\s,{}]+", rest)
                 if name == "mov.b64" and len(operands) == 3:
                     name = "split" if rest.lstrip()[0] == "{" else "join"
+                name = name.replace("cvt.rmi.f64.f64", "floor.f64")
                 self.code.append((guard, name.split("."), operands))
                 known = {*OPERATIONS, "ld", "st", "setp", "bra", "ret", "split", "join"}
                 if name.split(".")[0] not in known or re.search(r"\.hi|\.r.i|f32|div\.[su]", name):

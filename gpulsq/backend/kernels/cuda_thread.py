@@ -31,6 +31,7 @@ from gpulsq.backend.kernels.per_problem import (
 )
 from gpulsq.backend.protocol import Limits
 
+UNROLLED_COLUMNS = 8
 Pointer = Any  # to doubles, with any integer as an index
 
 
@@ -75,16 +76,16 @@ def specialized(cuda: Any, d: int, k: int) -> Callable[..., None]:
             add_row(row, 0, d, k, sums, sums)
             for t in range(k):
                 magnitude += abs(row[0, d + t])
-        penalize(sums, d, k, limits, work)
-        factor_rows(sums, 0, d, 0, d + k, d, work)
+        # Too large a factor would spill. A size that is no constant leaves it in local memory.
+        order = d if d <= UNROLLED_COLUMNS else min(d, d + rows)
+        penalize(sums, order, k, limits, work)
+        factor_rows(sums, 0, order, 0, order + k, order, work)
         # In this order R's registers are free before its two scaled copies need theirs.
-        substitute(sums, d, k, limits)
-        upper, inverse = (
-            cuda.local.array(upper_shape, np.float64),
-            cuda.local.array((d, d), np.float64),
-        )
-        gain, kappa, rank = estimate_kappa(sums, d, limits, work, upper, inverse)
-        judge(sums, d, k, gain, magnitude, False, 1.0, limits, work)
+        substitute(sums, order, k, limits)
+        upper = cuda.local.array(upper_shape, np.float64)
+        inverse = cuda.local.array((d, d), np.float64)
+        gain, kappa, rank = estimate_kappa(sums, order, limits, work, upper, inverse)
+        judge(sums, order, k, gain, magnitude, False, 1.0, limits, work)
         verdict = select(rank == d, worst_verdict(d, k, work), WRONG)
         cond[m] = select(verdict == WRONG, math.nan, kappa)
 
@@ -92,12 +93,11 @@ def specialized(cuda: Any, d: int, k: int) -> Callable[..., None]:
             rss[m * k + t] = sums[d, d + t]
             for i in range(d):
                 x[(m * d + i) * k + t] = sums[i, d + t]
-        if limits.whiten:
-            for i in range(d):
-                for j in range(d):
-                    whitener[(m * d + i) * d + j] = (
-                        inverse[i, j] * work[SCALES, i] if j >= i else 0.0
-                    )
+        for i in range(d if limits.whiten else 0):
+            for j in range(i):
+                whitener[(m * d + i) * d + j] = 0.0
+            for j in range(i, d):
+                whitener[(m * d + i) * d + j] = inverse[i, j] * work[SCALES, i]
         if verdict == X_RIGHT:  # so close a fit that the sums have lost its rss
             clear(work, WORK_ROWS, d + k)
             for r in range(rows):

@@ -309,8 +309,19 @@ def lane_of(typing: Any, pack: Any, lane: Any) -> Any:
 for _function in (
     *(per_problem.add_residual_squares, per_problem.add_row, per_problem.back_substitute),
     *(per_problem.clear, per_problem.estimate_kappa, per_problem.factor_rows),
-    *(per_problem.first_step, per_problem.invert, per_problem.judge, per_problem.load_rows),
-    *(per_problem.largest_eigenvalue, per_problem.penalize, per_problem.substitute),
+    *(
+        per_problem.first_step,
+        per_problem.step_end,
+        per_problem.invert,
+        per_problem.judge,
+        per_problem.load_rows,
+    ),
+    *(
+        per_problem.largest_eigenvalue,
+        per_problem.penalize,
+        per_problem.substitute,
+        per_problem.substitute_rows,
+    ),
     *(thresholds.dependence_noise, thresholds.rounding_of_sums),
     *(thresholds.block_rows, thresholds.rss_error, thresholds.step_error),
 ):

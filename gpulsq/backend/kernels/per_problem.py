@@ -75,6 +75,11 @@ def first_step(matrix: Matrix, column: int) -> int:
     return column & -step(matrix)
 
 
+def step_end(matrix: Matrix, column: int, width: int) -> int:
+    """Past the last column of a step. Without the minimum, a GPU's compiler can unroll to it."""
+    return column + 1 if step(matrix) == 1 else min(column + step(matrix), width)
+
+
 def clear(matrix: Matrix, height: int, width: int) -> None:
     entries = across(matrix)
     for i in range(height):
@@ -172,26 +177,33 @@ def factor_rows(
 def back_substitute(triangle: Matrix, d: int, right: Matrix, j: int, height: int) -> None:
     """Solve in place for the step of columns at j, which are zero below `height`."""
     entries = across(right)
-    for last in range(height, 0, -4):
-        first = max(last - 4, 0)
-        for i in range(last - 1, first - 1, -1):
-            solved = entries[i, j] * triangle[d, i]
-            entries[i, j] = solved
-            for p in range(first, i):
-                entries[p, j] = entries[p, j] - triangle[p, i] * solved
-        if first:  # four at a time, which spares three trips to memory
-            s0, s1 = entries[first, j], entries[first + 1, j]
-            s2, s3 = entries[first + 2, j], entries[first + 3, j]
-            for p in range(first - 1, -1, -1):
-                rest = entries[p, j] - triangle[p, first] * s0 - triangle[p, first + 1] * s1
-                entries[p, j] = rest - triangle[p, first + 2] * s2 - triangle[p, first + 3] * s3
+    rest = height
+    # Four rows at a time spare three trips to memory, which a GPU thread does not make.
+    while step(right) > 1 and rest > 4:
+        substitute_rows(triangle, d, right, j, rest - 4, rest)
+        rest -= 4
+        s0, s1 = entries[rest, j], entries[rest + 1, j]
+        s2, s3 = entries[rest + 2, j], entries[rest + 3, j]
+        for p in range(rest - 1, -1, -1):
+            left = entries[p, j] - triangle[p, rest] * s0 - triangle[p, rest + 1] * s1
+            entries[p, j] = left - triangle[p, rest + 2] * s2 - triangle[p, rest + 3] * s3
+    substitute_rows(triangle, d, right, j, 0, rest)
+
+
+def substitute_rows(triangle: Matrix, d: int, right: Matrix, j: int, first: int, last: int) -> None:
+    entries = across(right)
+    for i in range(last - 1, first - 1, -1):
+        solved = entries[i, j] * triangle[d, i]
+        entries[i, j] = solved
+        for p in range(first, i):
+            entries[p, j] = entries[p, j] - triangle[p, i] * solved
 
 
 def invert(triangle: Matrix, d: int, inverse: Matrix) -> None:
     """The upper triangle of the inverse, with zeros in the rows and columns of lost pivots."""
     entries = across(inverse)
     for j in range(0, d, step(inverse)):
-        height = min(j + step(inverse), d)
+        height = step_end(inverse, j, d)
         for i in range(height):
             entries[i, j] = 0.0
         for i in range(j, height):
@@ -209,7 +221,7 @@ def largest_eigenvalue(triangle: Matrix, d: int, work: Matrix) -> Number:
     for _ in range(thresholds.POWER_STEPS):
         for j in range(0, d, step(work)):
             total = 0.0
-            for i in range(min(j + step(work), d)):
+            for i in range(step_end(work, j, d)):
                 total = total + entries[i, j] * work[VECTOR, i]
             vectors[IMAGE, j] = total
         before = after
