@@ -261,7 +261,7 @@ def test_rows_that_a_batch_cuts_are_joined_again(numbers, labels):
         assert texts == [f"é{at} {row}" for row in range(5, rows)]
 
 
-def test_a_job_of_a_few_million_numbers_does_not_wait_for_numba(request):
+def test_the_command_runs_without_numba(request):
     duckdb.connect().execute("COPY (SELECT sin(range) a, range y FROM range(1000000)) TO 'm.csv'")
     np.save("m.npy", np.random.default_rng(0).normal(size=(500_000, 2)))
     for command in ("fit m.csv -t y", "solve m.npy m.npy -o x.npy"):

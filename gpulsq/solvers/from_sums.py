@@ -36,7 +36,8 @@ def suits(system: System, plain: bool = True) -> bool:
     """Whether kernels beat the BLAS at this width; in doubled precision, unless `plain`."""
     _, rows, columns, _ = system.shape
     most = KERNEL_COLUMNS * (3 if rows <= ROWS_PER_SHARED * columns else 1)
-    if not plain or system.problem.options.method in ("qr", "svd"):
+    # Singular values need R, which the other routes may find only by a Householder QR.
+    if not plain or system.problem.spectrum or system.problem.options.method in ("qr", "svd"):
         most = DOUBLED_KERNEL_COLUMNS
     return rows > 0 and 0 < columns <= most
 
