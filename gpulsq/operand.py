@@ -42,6 +42,11 @@ def cut(count: int, most: int) -> list[slice]:
     return [slice(count * run // runs, count * (run + 1) // runs) for run in range(runs)]
 
 
+def cut_every(count: int, step: int) -> list[slice]:
+    """`count` things in runs of exactly `step`, but for the last."""
+    return [slice(first, min(first + step, count)) for first in range(0, count, step)]
+
+
 class Operand:
     """An array with axes (*members, rows, *columns), read as if they were three.
 

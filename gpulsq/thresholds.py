@@ -56,6 +56,7 @@ EIGENVALUE_ORDER = 24
 # In doubled precision, a pivot below this share of its column's squared norm is rounding alone.
 # Its root is a third of the smallest rank cutoff.
 LOST_PIVOT = 2.0**-93
+LEAST_TARGETS_IN_RUN, TARGETS_PER_COLUMN = 240, 4  # see `targets_in_run`
 # A kernel sums this many rows at a time and adds up those sums; more, if the sums outgrow a cache.
 BLOCK_ROWS, WIDE_BLOCK_ROWS, WIDE_COLUMNS = 32, 96, 160
 
@@ -83,6 +84,11 @@ def rank_cutoff(columns: int, input_eps: float) -> float:
 def tolerance(single: bool) -> float:
     """The error allowed in x before it is rounded to the result's type."""
     return TOLERANCE["single"] * SINGLE_MARGIN if single else TOLERANCE["double"]
+
+
+def targets_in_run(columns: int) -> int:
+    """A kernel takes at least this many at a time, since each run forms A'A for itself."""
+    return max(LEAST_TARGETS_IN_RUN, TARGETS_PER_COLUMN * columns)
 
 
 def block_rows(columns: int) -> int:

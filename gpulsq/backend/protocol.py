@@ -45,7 +45,7 @@ class Limits(NamedTuple):
     each_entry: bool = False  # whether, in doubled precision, x's small entries are judged too
     method: int = -1  # a `Method` that is forced, or -1
     plain: bool = True  # whether to try double precision
-    doubled: bool = True  # whether to try doubled precision
+    doubled: bool = True  # the precision of sums that are given or asked for
 
     def alone(self, elements: int, targets: int) -> "Limits":
         """For a job of one A. If that is tiny, doubled precision costs next to nothing."""

@@ -5,7 +5,7 @@ from itertools import product
 
 from gpulsq.backend.kernels.cpu import CALL_CYCLES, cycles, is_tall
 from gpulsq.backend.protocol import Array, Kernels, Limits, Solved, Tile
-from gpulsq.operand import cut, length
+from gpulsq.operand import cut, cut_every, length
 from gpulsq.solvers import from_sums
 from gpulsq.solvers.answer import Answer
 from gpulsq.solvers.factorization import Part
@@ -13,11 +13,10 @@ from gpulsq.solvers.system import (
     System,
     largest_tile,
 )
-from gpulsq.thresholds import FEW_TARGETS
+from gpulsq.thresholds import FEW_TARGETS, targets_in_run
 
 # With this many members or runs of targets, each thread takes whole ones of up to this many rows.
 MANY_TASKS, WHOLE_ROWS = 8, 8192
-LEAST_TARGETS, TARGETS_PER_COLUMN = 240, 4  # in a run, which forms the Gram matrix for itself
 
 
 def solve(system: System, answer: Answer) -> tuple[list[Part], list[System]]:
@@ -34,7 +33,7 @@ def solve(system: System, answer: Answer) -> tuple[list[Part], list[System]]:
     usual = targets and not problem.spectrum and problem.options.method in ("auto", "normal")
     if kernel is None or not (kernels or usual):
         return [], [system]
-    least = max(LEAST_TARGETS, TARGETS_PER_COLUMN * columns)
+    least = targets_in_run(columns)
     count = -(-targets // least)
     count = count if count >= MANY_TASKS else 1 << max(count - 1, 0).bit_length()  # shares evenly
     runs = cut(targets, -(-targets // count))
@@ -62,22 +61,20 @@ def _solve_whole(
     most = max(members * cycles(rows, columns, targets) // (2 * MANY_TASKS), CALL_CYCLES)
     most = most if backend.kernel_types else 1 << 62
     at_once = min(room // rows, most // (cycles(rows, columns, 1) - each + 1))
-    at_once = max(at_once, LEAST_TARGETS, TARGETS_PER_COLUMN * columns)
+    at_once = max(at_once, targets_in_run(columns))
     own = min(targets, at_once)
     size = rows * (own + columns * (not system.source.shares_design)) + columns * (columns + own)
     each = cycles(rows, columns, own)
-    count = max(
-        min(room // size, most // each) & -8, 8 if members >= 8 and each <= CALL_CYCLES else 0
-    )
-    count = count or max(min(room // size, most // each), 1)
+    count = max(min(room // size, most // each), 1)
+    if count >= 8 or (members >= 8 and each <= CALL_CYCLES):
+        count = max(count & -8, 8)  # whole vectors of members
 
     def solve_task(task: tuple[slice, slice]) -> None:
         some = system.select(task[0]).with_targets(task[1])
         tile, limits = some.kernel_tile(slice(0, rows))
         _record(some, kernel(tile, from_sums.limits_for(some, limits)), answer, right, task)
 
-    runs = [slice(first, min(first + count, members)) for first in range(0, members, count)]
-    backend.each(solve_task, list(product(runs, cut(targets, at_once))))
+    backend.each(solve_task, list(product(cut_every(members, count), cut(targets, at_once))))
 
 
 def _solve_long(

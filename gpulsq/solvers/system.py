@@ -12,7 +12,7 @@ from gpulsq import thresholds
 from gpulsq.backend.kernels.cpu import CALL_CYCLES, cycles
 from gpulsq.backend.protocol import Array, Backend, Kernels, Limits, Tile
 from gpulsq.doubled import Doubled
-from gpulsq.operand import Index, cut, length, within
+from gpulsq.operand import Index, cut, cut_every, length, within
 from gpulsq.problem import Problem
 from gpulsq.solvers.extended import Sliced, power_of_two
 from gpulsq.source import Source, row_weights, without_absent_rows
@@ -134,7 +134,7 @@ class System:
         count = -(-rows // max(step, 1))
         count += count > 1 and count % 2
         step = -(-rows // max(count, 1)) + 7 & -8  # whole vectors of rows
-        return [slice(first, min(first + step, rows)) for first in range(0, rows, max(step, 1))]
+        return cut_every(rows, max(step, 1))
 
     def _targets_to_read(self, drop: bool) -> Index:
         """A gap in a member's one target takes its row out of A, even in a pass over A alone."""

@@ -11,15 +11,15 @@ import numpy as np
 
 from gpulsq.backend.protocol import Array, Kernels, Tile
 from gpulsq.doubled import Doubled, exact_product
-from gpulsq.operand import cut, length
+from gpulsq.operand import cut, cut_every, length
 from gpulsq.problem import working_type
 from gpulsq.solvers import survey
 from gpulsq.solvers.extended import power_of_two
-from gpulsq.solvers.fused import LEAST_TARGETS
 from gpulsq.solvers.system import DOUBLED_KERNEL_COLUMNS, System
 from gpulsq.source import row_weights
 from gpulsq.streaming import products
-from gpulsq.streaming.sums import TARGETS_PER_COLUMN, Sums, from_kernel, tally
+from gpulsq.streaming.sums import Sums, from_kernel, tally
+from gpulsq.thresholds import LEAST_TARGETS_IN_RUN, TARGETS_PER_COLUMN
 
 SLAB_ROWS = 512  # the longest sliced sums whose rounding stays clear of the rank cutoff
 
@@ -28,7 +28,7 @@ def reduce(system: System) -> Sums:
     backend = system.backend
     members, rows, columns, targets = system.shape
     kernels = _kernels(system)
-    if kernels and members == 1 and rows and targets <= max(LEAST_TARGETS, columns):
+    if kernels and members == 1 and rows and targets <= max(LEAST_TARGETS_IN_RUN, columns):
         return _in_range(system)
     found = Sums.zeros(backend, members, columns + 1, targets, working_type(system.problem.dtype))
 
@@ -37,7 +37,7 @@ def reduce(system: System) -> Sums:
 
     if rows and members:
         # Slices are several times the size of a slab, so many targets go a few at a time.
-        most = LEAST_TARGETS if kernels else backend.tile_elements // min(rows, SLAB_ROWS)
+        most = LEAST_TARGETS_IN_RUN if kernels else backend.tile_elements // min(rows, SLAB_ROWS)
         most = max(TARGETS_PER_COLUMN * (columns + 1), most)
         size = (min(rows, 4 * SLAB_ROWS) + columns) * (columns + 1 + min(targets, most))
         at_once = 2 * backend.tile_elements // size
@@ -123,7 +123,7 @@ def _sums(system: System, scale: Array | None) -> Sums:
         by_member = (s.apply(lambda p: p.reshape(members, slabs, *p.shape[1:])) for s in found)
         return *map(Doubled.total, by_member), *counted
 
-    runs = [slice(first, min(first + step, rows)) for first in range(0, rows, step)]
+    runs = cut_every(rows, step)
     upper, squares, *counted = system.total(work, runs)
     units = xp.ones((members, order + targets)) if scale is None else scale
     return Sums(backend, upper, squares, units, *counted)

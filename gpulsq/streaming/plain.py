@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 from gpulsq.backend.kernels.cpu import cycles
 from gpulsq.backend.protocol import Array, Backend, Tile
 from gpulsq.doubled import Doubled
-from gpulsq.operand import cut, length
+from gpulsq.operand import cut, cut_every, length
 from gpulsq.problem import working_type
 from gpulsq.solvers import survey
 from gpulsq.solvers.extended import power_of_two
 from gpulsq.solvers.system import System
 from gpulsq.streaming import limits, products
-from gpulsq.streaming.sums import TARGETS_PER_COLUMN, Sums, from_kernel, tally
+from gpulsq.streaming.sums import Sums, from_kernel, tally
+from gpulsq.thresholds import TARGETS_PER_COLUMN
 
 LEAST_ROWS, ROWS_PER_COLUMN = 1024, 8  # in a sample
 # A shorter chunk costs little in doubled precision, unless it has this many numbers.
@@ -77,7 +78,7 @@ def _attempt(system: System, plan: Plan) -> Sums | None:
     elif plan.shift is plan.slopes is None:
         runs = system.kernel_runs()
     else:
-        runs = _runs(system.shape[1], PLANNED_TILE_ROWS)
+        runs = cut_every(system.shape[1], PLANNED_TILE_ROWS)
     # Rows that do not exist need zeroing only if they hold a NaN, and then the sums show it.
     planned = _sums(replace(system, masked=False), plan, runs)
     if system.masked and not system.backend.xp.isfinite(planned.diagonal()).all():
@@ -109,10 +110,6 @@ def _all_zero(system: System, chosen: Array) -> bool:
 
     found = backend.fold(work, system.row_runs(), lambda one, other: one | other)
     return bool(len(of_a) + len(of_b)) and not found
-
-
-def _runs(count: int, step: int) -> list[slice]:
-    return [slice(first, min(first + step, count)) for first in range(0, count, step)]
 
 
 def _sums(system: System, plan: Plan, runs: list[slice]) -> Sums:
@@ -266,7 +263,7 @@ def _plan(system: System, sample: slice) -> tuple[Plan, Sums] | None:
     # The shift needs only A. With many targets, the sums take the sample in parts.
     plan = Plan(backend, _shift(backend, system.without_targets().tile(sample)))
     reach = sample.step * length(system.factor_runs()[-1])
-    runs = [slice(run.start, run.stop, sample.step) for run in _runs(sample.stop, reach)]
+    runs = [slice(run.start, run.stop, sample.step) for run in cut_every(sample.stop, reach)]
     shifted = _sums(system, plan, runs)
     squares = shifted.diagonal()
     if plan.shift is not None:

@@ -12,8 +12,6 @@ from gpulsq.doubled import Doubled
 from gpulsq.operand import Index
 from gpulsq.solvers.system import symmetric
 
-TARGETS_PER_COLUMN = 4  # at least, in a run of targets, since each run forms A'A again
-
 
 @dataclass(frozen=True)
 class Sums:

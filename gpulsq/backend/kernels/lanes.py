@@ -323,6 +323,11 @@ for _function in (
         per_problem.substitute_rows,
     ),
     *(thresholds.dependence_noise, thresholds.rounding_of_sums),
-    *(thresholds.block_rows, thresholds.rss_error, thresholds.step_error),
+    *(
+        thresholds.targets_in_run,
+        thresholds.block_rows,
+        thresholds.rss_error,
+        thresholds.step_error,
+    ),
 ):
     jitted(_function)

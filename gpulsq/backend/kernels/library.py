@@ -17,30 +17,23 @@ from typing import Any
 
 from gpulsq.backend.kernels import levels
 
-NAMES = (
-    "solve_alone",
-    "solve_side_by_side",
-    "sums",
-    "add",
-    "solve_from_sums",
-    "solve_windows",
-    "gradient",
-    "totals_by_code",
-)
+# Each kernel, and the module that defines it.
+NAMES = {
+    "solve_alone": "compiled",
+    "solve_side_by_side": "compiled",
+    "solve_from_sums": "compiled",
+    "sums": "summing",
+    "add": "summing",
+    "solve_windows": "sliding",
+    "gradient": "scores",
+    "totals_by_code": "scores",
+}
 _HERE = Path(__file__).resolve().parent
 BUILT = _HERE / "built"
 _SOURCES = (
-    *(
-        "arguments",
-        "compiled",
-        "lanes",
-        "loading",
-        "machine_code",
-        "matrices",
-        "outputs",
-        "per_problem",
-    ),
-    *("shortest", "solving", "tiles", "../protocol"),
+    *dict.fromkeys(NAMES.values()),
+    *("arguments", "entry", "lanes", "loading", "machine_code", "matrices", "outputs"),
+    *("per_problem", "shortest", "solving", "tiles", "../protocol"),
     *("../../doubled", "../../result", "../../thresholds"),
 )
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.py_object)  # releases the GIL
@@ -112,6 +105,6 @@ def _engine() -> Any:
 
 @functools.cache
 def kernel(name: str) -> Callable[[tuple[Any, ...]], int]:
-    """One of `compiled`'s functions."""
+    """One of `NAMES`, to be called as `entry` describes."""
     with _loading:
         return _SIGNATURE(_engine().get_function_address(name))

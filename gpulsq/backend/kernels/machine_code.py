@@ -1,5 +1,6 @@
-"""Compiles `compiled` for the level in `lanes`, to the object file that is its one argument."""
+"""Compiles the kernels for the level in `lanes`, to the object file that is its one argument."""
 
+import importlib
 import os
 import sys
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import numba
 from llvmlite import binding
 
-from gpulsq.backend.kernels import compiled, lanes, library
+from gpulsq.backend.kernels import lanes, library
 
 # Numba's own wrapper would report errors through its runtime. Ours takes the result alone.
 _WRAPPER = """
@@ -26,8 +27,9 @@ define i64 @{name}(i64 %arguments) {{
 def machine_code() -> bytes:
     """It defines the symbols in `library.NAMES`, and needs only the C library."""
     module = binding.parse_assembly("")
-    for name in library.NAMES:
-        function = numba.cfunc("int64(int64)", error_model="numpy")(getattr(compiled, name))
+    for name, home in library.NAMES.items():
+        source = getattr(importlib.import_module(f"gpulsq.backend.kernels.{home}"), name)
+        function = numba.cfunc("int64(int64)", error_model="numpy")(source)
         inner = function.native_name.removeprefix("cfunc.")
         module.link_in(binding.parse_assembly(_WRAPPER.format(name=name, inner=inner)))
         module.link_in(binding.parse_assembly(function.inspect_llvm()))
