@@ -5,7 +5,7 @@ import pytest
 import scipy.linalg
 from numpy.testing import assert_allclose, assert_array_equal
 
-from gpulsq.backend import cuda, devices
+from gpulsq.backend import cuda_linalg, devices
 from gpulsq.errors import DeviceError
 
 FLOAT64 = np.dtype(np.float64)
@@ -296,7 +296,7 @@ def test_one_matrix_takes_the_routines_for_one_matrix(standin, card):
 
 
 def test_a_matrix_past_32_bit_sizes_is_cut_or_refused(card, monkeypatch):
-    monkeypatch.setattr(cuda, "MAX_ELEMENTS", 100)
+    monkeypatch.setattr(cuda_linalg, "MAX_ELEMENTS", 100)
     host = gaussian((1, 90, 4))
     a = card.xp.asarray(host)
     assert_allclose(np.abs(card.qr_upper(a).get()), np.abs(np.linalg.qr(host, "r")), atol=1e-12)

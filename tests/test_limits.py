@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gpulsq
-from gpulsq.backend import cuda, devices
+from gpulsq.backend import cuda_linalg, devices
 from gpulsq.batch import windows
 from tests.oracle import assert_each, assert_solves
 from tests.problems import FINITE, gaussian, mixed_stack, part, run, target, with_spectrum
@@ -33,8 +33,8 @@ def tiny_pieces(device, monkeypatch):
     backend = devices.backend_of(device.put(np.zeros(1)))
     monkeypatch.setattr(backend, "tile_elements", 32)
     monkeypatch.setattr(backend, "piece_elements", 32)
-    monkeypatch.setattr(cuda, "MAX_ELEMENTS", 4096)
-    monkeypatch.setattr(cuda, "MAX_MEMBERS", 2)
+    monkeypatch.setattr(cuda_linalg, "MAX_ELEMENTS", 4096)
+    monkeypatch.setattr(cuda_linalg, "MAX_MEMBERS", 2)
     monkeypatch.setattr(windows, "CHUNK_ROWS", 4)
 
 

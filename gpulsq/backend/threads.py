@@ -185,6 +185,13 @@ def fold(
     return waiting.pop(whole)
 
 
+def fold_in_turn(
+    work: Callable[[Item], Part], items: Sequence[Item], combine: Callable[[Part, Part], Part]
+) -> Part:
+    """The tree of `fold` on this thread alone. A chain's error would grow with the items."""
+    return _total(work, items, combine, range(len(items)))
+
+
 def _halves(run: range) -> list[range]:
     return [run] if len(run) == 1 else [run[: len(run) // 2], run[len(run) // 2 :]]
 
