@@ -11,6 +11,7 @@ from gpulsq.backend.devices import backend_of
 from gpulsq.backend.protocol import Array
 from gpulsq.batch import groups as grouped
 from gpulsq.batch import stacks, windows
+from gpulsq.batch.labels import MissingLabelError, fill_gaps
 from gpulsq.decompositions.factor import Factor
 from gpulsq.decompositions.pseudoinverse import pseudoinverse
 from gpulsq.errors import NonFiniteError
@@ -94,7 +95,12 @@ def solve_groups(
         A Solution whose first axis follows `keys`, the sorted labels: x is (groups, d[, k]).
     """
     options = solve_options(method, ridge, missing, rcond, precise)
-    return grouped.solve(Problem(A, _required(b), weights, options, device), groups)
+    problem = Problem(A, _required(b), weights, options, device)
+    try:
+        return grouped.solve(problem, groups)
+    except MissingLabelError:
+        groups, _ = fill_gaps(problem, groups, "groups")
+    return grouped.solve(problem, groups)
 
 
 def solve_rolling(

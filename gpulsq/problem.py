@@ -1,7 +1,9 @@
 """The one input gate: options, types, shapes, weights and missing values."""
 
+import copy
 import math
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import numpy as np
@@ -228,6 +230,26 @@ class Problem:
                 "they must be zero or more; use zero to leave a row out."
             )
         return found
+
+    @contextmanager
+    def solving_in_double(self) -> Iterator[None]:
+        """Inside, x is not rounded to the type of single-precision input."""
+        own, self.dtype = self.dtype, working_type(self.dtype)
+        try:
+            yield
+        finally:
+            self.dtype = own
+
+    def with_targets_times(self, factors: Array) -> "Problem":
+        """The problem for a copy of a real b times `factors`, (members, targets), in float64."""
+        b, factors = self._placed["b"], self.layout.full(factors)[..., None, None]
+        if isinstance(b, np.ndarray):  # also where it is too large for the device
+            factors = self.backend.to_host(factors)
+        scaled = copy.copy(self)
+        scaled.dtype = scaled.real_dtype = FLOAT64
+        scaled._placed = self._placed | {"b": b * factors}
+        scaled._arrange(self.member_axes, self.target_axes)
+        return scaled
 
     def separate_targets(self) -> None:
         """Make every target a member: target t of member m becomes member m * k + t."""

@@ -231,7 +231,7 @@ def test_nullable_boolean_and_single_precision_columns(make):
     expected = fit(np.delete(np.c_[X[:, 1], X[:, 0] > 0], 7, 0), np.delete(Y[:, 0], 7))
     assert_allclose(fit(frame, "y", missing="drop").coef, expected.coef)
     single = fit(make(**{n: COLUMNS[n].astype("f") for n in "ay"})[["a", "y"]], "y")
-    assert single.stderr.dtype == single.resid.dtype == single.pvalues.dtype == np.float32
+    assert single.stderr.dtype == single.resid.dtype == single.tvalues.dtype == np.float32
 
 
 def test_predict_matches_columns_by_name(make):

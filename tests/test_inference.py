@@ -66,6 +66,7 @@ def theirs(X, y, cov="classical", labels=None, weights=None, intercept=True, lag
         codes = np.column_stack([np.unique(way, return_inverse=True)[1] for way in labels.T])
         cov, extra = "cluster", {"groups": codes[:, 0] if cov == "one-way" else codes}
     problem = sm.OLS(y, A) if weights is None else sm.WLS(y, A, weights)
+    options = {"use_t": True} | options
     return problem.fit(cov_type=cov.replace("classical", "nonrobust"), cov_kwds=extra, **options)
 
 
@@ -122,10 +123,10 @@ def test_grunfeld():
 def test_every_statistic_matches_statsmodels(device, cov, weighted):
     X, y, w, labels = sample()
     w, put, get = w if weighted else None, device.put, device.get
-    for use_t in (None, cov != "classical"):
+    for use_t in (None, False):
         options = keywords(cov, labels, put) | {"weights": put(w) if weighted else None}
         ours = fit(put(X), put(y), use_t=use_t, **options)
-        reference = theirs(X, y, cov, labels, w, use_t=use_t)
+        reference = theirs(X, y, cov, labels, w, use_t=use_t is None)
         agree(device, ours, reference)
         assert_allclose(get(ours.cov), reference.cov_params(), rtol=1e-9)
         assert_allclose(get(ours.conf_int(0.9)), reference.conf_int(0.1), rtol=1e-9)
@@ -222,6 +223,8 @@ def test_groups(device, cov, gaps):
         assert_allclose(get(ours.resid)[kept, 1], reference.resid)
         if cov != "two-way":
             new = reference.get_prediction(sm.add_constant(X[kept]), weights=np.ones(kept.sum()))
+            new.dist_args = (getattr(reference, "df_resid_inference", new.df),)
+            new.df = new.dist_args[0]
             assert_allclose(get(predicted.upper)[kept, 1], new.conf_int(obs=True)[:, 1])
         leverage = get(ours.leverage)
         assert_allclose((leverage[:, 1] if gaps or leverage.ndim > 1 else leverage)[kept].sum(), 4)

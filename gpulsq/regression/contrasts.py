@@ -71,14 +71,24 @@ def parse(contrasts: Any, value: Any, terms: tuple[str, ...]) -> tuple[Array, Ar
 def t_test(
     model: Model, layout: Layout, matrix: Array, values: Array, single: bool, level: float
 ) -> TTest:
-    xp = model.estimates.backend.xp
+    e, xp = model.estimates, model.estimates.backend.xp
     matrix = xp.asarray(matrix)[None]
-    effect, stderr = matrix @ model.estimates.coef, model.errors_of(matrix)
-    t = model.tvalues(effect - xp.asarray(values), stderr, matrix @ model.estimates.whitener)
+    effect, stderr = matrix @ e.coef, model.errors_of(matrix)
+    t = model.tvalues(effect - _in_units_of(model, values), stderr, matrix @ e.whitener)
     margin = distributions.critical_value(level, model.df_t) * stderr
     p = distributions.two_sided(t, model.df_t)
-    parts = (effect, stderr, t, p, effect - margin, effect + margin)
-    return TTest(*(layout.shaped(part[:, 0] if single else part) for part in parts))
+
+    def shaped(part: Array, power: int, dtype: Any = None) -> Array:
+        return layout.shaped(e.in_user_units(part[:, 0] if single else part, power), dtype)
+
+    ends = shaped(effect - margin, 1), shaped(effect + margin, 1)
+    return TTest(shaped(effect, 1), shaped(stderr, 1), shaped(t, 0), shaped(p, 0, float), *ends)
+
+
+def _in_units_of(model: Model, values: np.ndarray) -> Array:
+    e = model.estimates
+    values = e.backend.xp.asarray(values)
+    return values if e.units is None else values * e.units[:, None]
 
 
 def f_test(model: Model, layout: Layout, matrix: Array, values: Array) -> FTest:
@@ -89,7 +99,7 @@ def f_test(model: Model, layout: Layout, matrix: Array, values: Array) -> FTest:
     if np.linalg.matrix_rank(scaled) < count:
         raise InputError("The contrasts are linearly dependent. Leave out the redundant ones.")
     matrix = xp.asarray(matrix)[None]
-    departures = matrix @ e.coef - xp.asarray(values)
+    departures = matrix @ e.coef - _in_units_of(model, values)
     loadings = matrix @ e.whitener
     total = model.wald(*inference.whitened_hypothesis(loadings, departures))
     known = inference.estimable(matrix, e.null, model.itemsize).all(axis=1)
@@ -98,4 +108,4 @@ def f_test(model: Model, layout: Layout, matrix: Array, values: Array) -> FTest:
     f = xp.where(known, total / count, xp.nan)
     p = distributions.f_tail(f, count, model.df_denom[:, None])
     df_denom = layout.shaped(model.df_denom, np.float64, per_problem=True)
-    return FTest(layout.shaped(f), layout.shaped(p), count, df_denom)
+    return FTest(layout.shaped(f), layout.shaped(p, float), count, df_denom)

@@ -20,7 +20,7 @@ class Names(NamedTuple):
     targets: tuple[str, ...] | None  # None for y0, y1, ..., which may be very many
     keys: Array | None = None  # the groups' labels
     features: tuple[Any, ...] | None = None  # the columns that `predict` takes from a frame
-    formula: Any = None  # formulaic's recipe for the design
+    formula: Any = None  # what builds the design from a frame
     rolling: bool = False
     library: str | None = None  # that the frames came from
 
@@ -59,6 +59,7 @@ class Estimates:
     constant: Array  # (m, d): coefficients that give a column of ones; zeros if none do
     intercept: bool
     ridge: float
+    units: Array | None = None  # (m, k): what y was multiplied by for all of this; see units.py
 
     @property
     def backend(self) -> Backend:
@@ -66,8 +67,18 @@ class Estimates:
 
     def moved(self, move: Any) -> "Estimates":
         """With `move` applied to each array."""
-        arrays = [field.name for field in fields(self) if field.name not in ("intercept", "ridge")]
-        return replace(self, **{name: move(getattr(self, name)) for name in arrays})
+        return replace(self, **{name: move(array) for name, array in self.arrays().items()})
+
+    def arrays(self) -> dict[str, Array]:
+        names = [field.name for field in fields(self) if field.name not in ("intercept", "ridge")]
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+    def in_user_units(self, values: Array, power: int = 1) -> Array:
+        """Of values (m, ..., k) that grow as that power of y."""
+        if self.units is not None:
+            for _ in range(power):  # the square of a unit may be out of range
+                values = values / self.units[(slice(None), *[None] * (values.ndim - 2))]
+        return values
 
     @cached_property
     def has_constant(self) -> Array:

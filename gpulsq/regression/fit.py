@@ -1,13 +1,14 @@
 """The entry point: solve, and gather what the statistics need."""
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpulsq.backend.protocol import Array
 from gpulsq.batch import groups as grouped
 from gpulsq.batch import stacks, windows
-from gpulsq.batch.labels import group_rows
+from gpulsq.batch.labels import group_rows_of
 from gpulsq.errors import InputError, InputTypeError
 from gpulsq.options import Options, solve_options
 from gpulsq.problem import Problem
@@ -21,7 +22,14 @@ from gpulsq.regression.results import Fit
 from gpulsq.regression.rows import Rows
 from gpulsq.regression.sandwich import covariance_kind
 from gpulsq.regression.summaries import require_clusters
-from gpulsq.regression.totals import Totals, find_totals, totals_after, window_totals
+from gpulsq.regression.totals import (
+    Totals,
+    find_totals,
+    totals_after,
+    totals_from_sums,
+    window_totals,
+)
+from gpulsq.regression.units import target_units
 from gpulsq.solvers import small
 from gpulsq.solvers.answer import Answer
 
@@ -66,8 +74,8 @@ def fit(
         window: a number of rows, or "expanding", for one fit to the window that ends at each row.
         min_rows: the fewest rows that give a window an answer.
         lags: of "HAC". The default is 4 (n / 100)^(2/9), rounded down.
-        use_t: take p-values and intervals from Student's t, not the normal law. As in statsmodels,
-            the default is to do so only for the classical covariance.
+        use_t: take p-values and intervals from Student's t, as is the default. False takes them
+            from the normal law, as statsmodels does for robust covariances.
         data: a frame for the other arguments to name columns of.
         method, precise, device: as in `solve`.
 
@@ -90,20 +98,55 @@ def fit(
     with errors_in_terms_of(inputs.names):
         problem = Problem(*inputs[:3], options, device, intercept=inputs.intercept, inference=True)
         check_lags(lags, kind, problem.rows)
-        with problem.backend.session(problem.order):
-            clusters = tuple(_cluster_codes(labels, problem) for labels in inputs.clusters)
-            answer, totals, spans, names = _solve(problem, inputs, window, min_rows)
-            estimates = _estimates(problem, answer, totals)
-            rows = Rows(problem, estimates, spans, kind, lags, clusters)
-            robust = None if kind == "classical" else rows.robust()
-            at_home = estimates.moved(rows.home)
-    layout = problem.layout
+        return _fit(problem, inputs, _Request(kind, lags, use_t, window, min_rows))
+
+
+class _Request(NamedTuple):
+    kind: str
+    lags: int | None
+    use_t: bool | None
+    window: int | str | None
+    min_rows: int | None
+
+
+class _Solved(NamedTuple):
+    answer: Answer
+    totals: Totals
+    names: Names
+    spans: Spans | None = None
+    ungrouped: Array | None = None  # as in `Rows`
+    in_range: bool = False  # whether y's sums of squares are known to be
+
+
+def _fit(problem: Problem, inputs: Inputs, request: _Request, rescale: bool = False) -> Fit:
+    units, dtype = None, problem.dtype
+    with problem.backend.session(problem.order):
+        if rescale:
+            units = target_units(problem)
+            problem = problem.with_targets_times(units)
+        clusters = tuple(_cluster_codes(labels, problem) for labels in inputs.clusters)
+        # Rounded to single precision, the coefficients would leave their error in every score.
+        with problem.solving_in_double():
+            solved = _solve(problem, inputs, request)
+        estimates, spans = _estimates(problem, solved.answer, solved.totals), solved.spans
+        if units is not None:
+            segments = 1 if spans is None else len(spans.starts)
+            owners = problem.backend.xp.arange(len(estimates.coef)) // segments
+            estimates = replace(estimates, units=units[owners])
+        rows = Rows(problem, estimates, spans, request.kind, request.lags, clusters)
+        rows.ungrouped = solved.ungrouped
+        robust = None if request.kind == "classical" else rows.robust()
+        at_home = estimates.moved(rows.home)
+    layout = replace(problem.layout, dtype=dtype) if rescale else problem.layout
     if spans is not None:
         layout = layout.segmented(len(spans.starts))
     elif clusters:
         with at_home.backend.session():
             require_clusters(robust)
-    return Fit(at_home, layout, names, robust, use_t, rows)
+    found = Fit(at_home, layout, solved.names, robust, request.use_t, rows)
+    if rescale or solved.in_range:
+        return found
+    return found._or_if_out_of_range(lambda: _fit(problem, inputs, request, rescale=True))
 
 
 def _small_fit(
@@ -128,7 +171,7 @@ def _small_fit(
     def finish() -> Fit:
         X, y, weights = (*snapshot.copies(), None)[:3]
         problem = Problem(X, y, weights, options, "cpu", intercept=intercept, inference=True)
-        with problem.backend.session():
+        with problem.backend.session(), problem.solving_in_double():
             answer = Answer(problem, 1, stderr.shape[1])
             answer.record_solved(slice(0, 1), slice(0, stderr.shape[1]), solved)
             answer.record_solved_factor(slice(0, 1), solved)
@@ -139,29 +182,32 @@ def _small_fit(
         return whole
 
     coef, errors = (solved.x[0, :, 0], stderr[:, 0]) if y.ndim == 1 else (solved.x[0], stderr)
-    if not X.dtype == y.dtype == np.float32:
-        return Fit._begun(coef.copy(), errors.copy(), names, use_t, finish)
-    with np.errstate(over="ignore"):
-        return Fit._begun(coef.astype(X.dtype), errors.astype(X.dtype), names, use_t, finish)
+    if X.dtype == y.dtype == np.float32:
+        with np.errstate(over="ignore"):
+            known = {"coef": coef.astype(X.dtype), "stderr": errors.astype(X.dtype)}
+    else:
+        known = {"coef": coef.copy(), "stderr": errors.copy()}
+    return Fit._begun(known, names, "classical", use_t, finish)
 
 
-def _solve(
-    problem: Problem, inputs: Inputs, window: Any, min_rows: int | None
-) -> tuple[Answer, Totals, Spans | None, Names]:
-    xp, names = problem.backend.xp, inputs.names
+def _solve(problem: Problem, inputs: Inputs, request: _Request) -> _Solved:
+    xp, names, window = problem.backend.xp, inputs.names, request.window
     if inputs.groups is not None:
-        grouping = group_rows(inputs.groups, problem.rows, problem.backend, "groups")
+        grouping, ungrouped = group_rows_of(problem, inputs.groups, "groups")
         answer = grouped.find_answer(problem, grouping)
         spans = Spans(grouping.order, grouping.edges[:-1], grouping.edges[1:])
-        return answer, find_totals(problem, spans), spans, names._replace(keys=grouping.keys)
+        names = names._replace(keys=grouping.keys)
+        return _Solved(answer, find_totals(problem, spans), names, spans, ungrouped)
     if window is not None:
-        answer = windows.find_answer(problem, window, min_rows)
-        span, _ = windows.checked(window, min_rows, problem)
+        answer = windows.find_answer(problem, window, request.min_rows)
+        span, _ = windows.checked(window, request.min_rows, problem)
         stops = xp.arange(1, problem.rows + 1)
         spans = Spans(None, xp.maximum(stops - span, 0), stops)
-        return answer, window_totals(problem, span), spans, names._replace(rolling=True)
+        return _Solved(answer, window_totals(problem, span), names._replace(rolling=True), spans)
     answer = stacks.find_answer(problem)
-    return answer, totals_after(problem, answer), None, names
+    if totals := totals_from_sums(problem, answer):
+        return _Solved(answer, totals, names, in_range=True)
+    return _Solved(answer, find_totals(problem, None), names)
 
 
 def _estimates(problem: Problem, answer: Answer, totals: Totals) -> Estimates:
@@ -191,4 +237,4 @@ def _cluster_codes(labels: Any, problem: Problem) -> Array:
         fits = labels.shape == (problem.rows,) and problem.rows > 0
         if fits and labels.min() >= 0 and labels.max() < problem.rows // 64:
             return labels.astype(np.int64)  # they are such already, which saves a sort
-    return codes_of(group_rows(labels, problem.rows, problem.backend, "cluster"), problem.backend)
+    return codes_of(group_rows_of(problem, labels, "cluster")[0], problem.backend)

@@ -130,8 +130,11 @@ def vector(series: Any, name: str) -> np.ndarray:
     return (series if series.dtype.is_float() else series.cast(nw.Float64)).to_numpy()
 
 
-def labels(series: Any, name: str) -> Array:
-    if series.null_count():
-        row = int(series.is_null().to_numpy().argmax())
-        raise InputError(f"{name}[{row}] is missing. Give that row a label, or remove it.")
-    return series.to_numpy()
+def labels(series: Any) -> Array:
+    """With nulls masked, so that the others keep their type."""
+    if not series.null_count():
+        return series.to_numpy()
+    present = series.drop_nulls().to_numpy()
+    found = np.ma.masked_all(len(series), present.dtype)
+    found[~series.is_null().to_numpy()] = present
+    return found

@@ -3,6 +3,9 @@
 A combination c has the loadings c P on the whitened coordinates, whose covariance is the meat.
 """
 
+import numpy as np
+
+from gpulsq import thresholds
 from gpulsq.backend.devices import backend_of
 from gpulsq.backend.protocol import Array
 from gpulsq.regression.estimates import Estimates
@@ -35,6 +38,9 @@ def standard_errors(loadings: Array, meat: Array | None, blind: Array | None = N
     else:
         pairs = (unit[:, :, :, None] * unit[:, :, None, :]).reshape(members, count, columns**2)
         variance = pairs @ meat.reshape(members, targets, columns**2).swapaxes(1, 2)
+    # A variance that has cancelled to the rounding of its terms is zero.
+    largest = xp.abs(unit) @ xp.sqrt(xp.abs(meat.diagonal(axis1=2, axis2=3))).swapaxes(1, 2)
+    variance = xp.where(xp.abs(variance) < thresholds.GRAM_NOISE * largest**2, 0.0, variance)
     # Two-way clustering can give a negative variance, whose root is rightly NaN.
     errors = sizes * xp.sqrt(variance)
     if blind is None:
@@ -66,7 +72,7 @@ def model_hypothesis(estimates: Estimates) -> tuple[Array, Array]:
     e, xp = estimates, estimates.backend.xp
     columns = e.coef.shape[1]
     # The null basis, reversed, fills the columns that the whitener leaves empty.
-    basis, sizes = _normalised(e.whitener + e.null[:, :, ::-1])
+    basis, sizes = _normalised(e.whitener + _balanced_null(e)[:, :, ::-1])
     right = xp.concatenate([e.constant[:, :, None], e.coef], axis=2) / sizes
     sound = xp.isfinite(basis).all(axis=(1, 2)) & (e.rank > 0)
     identity = xp.eye(columns)
@@ -79,6 +85,21 @@ def model_hypothesis(estimates: Estimates) -> tuple[Array, Array]:
     return projector, projector @ found[:, :, 1:]
 
 
+def _balanced_null(e: Estimates) -> Array:
+    """The null basis, with each vector scaled to be neither lost beside the whitener nor drown it.
+
+    A row of the whitener is of the size of its coefficient, except in a dependent column that is
+    far smaller than the others. A null vector has one such column at most, so its second largest
+    entry is a fair measure.
+    """
+    xp = e.backend.xp
+    if e.null.shape[1] < 2 or (xp is np and not e.null.any()):
+        return e.null
+    _, sizes = _normalised(e.whitener)
+    second = xp.sort(xp.where(e.null != 0, xp.abs(e.null) / sizes, 0.0), axis=1)[:, -2:-1]
+    return e.null / xp.where((second > 0) & (second < xp.inf), second, 1.0)
+
+
 def _inverse(square: Array) -> Array:
     backend, order = backend_of(square), square.shape[1]
     identity = backend.xp.broadcast_to(backend.xp.eye(order), square.shape)
@@ -86,10 +107,13 @@ def _inverse(square: Array) -> Array:
     return backend.invert_upper(both[:, :, :order]) @ both[:, :, order:]
 
 
-def wald(loadings: Array, departures: Array, meat: Array, blind: Array | None) -> Array:
+def wald(
+    loadings: Array, departures: Array, meat: Array, blind: Array | None, least: Array
+) -> Array:
     """(m, k): departures' covariance^-1 departures, or NaN if that covariance is singular.
 
-    The rows of `loadings` are orthonormal, or are those of a projector.
+    The rows of `loadings` are orthonormal, or are those of a projector. A standard error below
+    `least`, (m, k), counts as zero.
     """
     backend = backend_of(loadings)
     xp, (members, count, targets) = backend.xp, departures.shape
@@ -101,6 +125,7 @@ def wald(loadings: Array, departures: Array, meat: Array, blind: Array | None) -
     values, vectors = backend.eigh(covariance.reshape(-1, count, count))
     along = backend.inner(vectors, departures.swapaxes(1, 2).reshape(-1, count, 1))[:, :, 0]
     regular = values[:, 0] > SINGULAR_SHARE * values[:, -1]
+    regular &= ~(values[:, 0] < (least * least / size[:, :, 0, 0]).reshape(-1))
     found = xp.where(regular, (along * along / values).sum(axis=1), xp.nan)
     found = found.reshape(members, targets) / size[:, :, 0, 0]
     if blind is None:

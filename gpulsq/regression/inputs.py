@@ -84,7 +84,7 @@ class Reader:
         several = self.frame is not None and self.are_names(value) and len(value) < len(self.frame)
         if frames.is_frame(wrapped) or (several and set(value) <= set(self.frame.columns)):
             raise ShapeError(f"{name} must be one column of labels. Combine several into one.")
-        return value if wrapped is None else frames.labels(wrapped, name)
+        return value if wrapped is None else frames.labels(wrapped)
 
     def clusters(self, value: Any) -> tuple[Any, ...]:
         if value is None:

@@ -12,6 +12,7 @@ from gpulsq.errors import InputError
 from gpulsq.operand import Index, cut
 from gpulsq.regression import inference
 from gpulsq.regression.estimates import KEPT_MEAT, Estimates, Robust
+from gpulsq.solvers.survey import in_range
 
 if TYPE_CHECKING:
     from gpulsq.regression.rows import Rows
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 EVERY = slice(None)
 # A fit that leaves more than this share of the total sum of squares is not examined for exactness.
 INEXACT_SHARE = 1e-8
+# A robust error above this share of the classical one is never taken for rounding.
+ROBUST_SHARE = 0.01
 
 
 def pick(values: Array, members: Index, targets: Array | None) -> Array:
@@ -68,8 +71,57 @@ class Model:
         e, xp = self.estimates, self.estimates.backend.xp
         known = xp.where(self.identified, 1.0, xp.nan)[:, :, None]
         if self.robust is not None:
-            return self.robust.stderr * known
+            return self._unless_zero(self.robust.stderr, self._unit_errors) * known
         return self._classical(e.whitener, known)
+
+    @cached_property
+    def _unit_errors(self) -> Array:
+        """(m, d, 1): the classical errors for noise of variance one, but for any ridge."""
+        return inference.standard_errors(self.estimates.whitener, None)
+
+    @cached_property
+    def _size(self) -> Array:
+        """(m, k): about |y|, from its spread and the part of the fit that one term alone gives."""
+        e, xp, units = self.estimates, self.estimates.backend.xp, self._unit_errors
+        return xp.sqrt(e.tss + e.backend.squares(xp.where(units > 0, e.coef / units, 0.0)))
+
+    @cached_property
+    def _least_error(self) -> Array:
+        """(m, k): under loadings of norm one, a robust error below this is rounding alone.
+
+        Scores cancel exactly in a cluster that has a dummy of its own, or in a row that has one.
+        What is left is the error in the coefficients, which says nothing of the noise.
+        """
+        e, xp = self.estimates, self.estimates.backend.xp
+        if e.ridge or self.robust is None:
+            return xp.zeros(e.rss.shape)
+        tolerance = thresholds.TOLERANCE["single" if self.itemsize == 4 else "double"]
+        return xp.minimum(tolerance * self._size, ROBUST_SHARE * xp.sqrt(e.sigma2))
+
+    def _unless_zero(
+        self, errors: Array, units: Array, members: Index = EVERY, targets: Array | None = None
+    ) -> Array:
+        xp, least = self.estimates.backend.xp, pick(self._least_error, members, targets)
+        return xp.where(errors < units * least[:, None], xp.nan, errors)
+
+    @cached_property
+    def may_be_degenerate(self) -> bool:
+        """Whether some fit is nearly exact, or has sums of squares out of range. Most are not."""
+        e = self.estimates
+        exact, extreme = e.rss <= INEXACT_SHARE * e.tss, ~in_range(e.tss)
+        return bool((exact | extreme).any())
+
+    def is_out_of_range(self) -> bool:
+        """Whether some target needs other units: see units.py."""
+        e, xp = self.estimates, self.estimates.backend.xp
+        if not self.may_be_degenerate:
+            return False
+        suspects = e.backend.nonzero(~in_range(e.tss).all(axis=1))
+        some = replace(self, estimates=e.moved(lambda array: array[suspects]))
+        # A target of zeros is in any units, and one with no answer has NaN.
+        coef = some.estimates.coef
+        has_size = xp.isfinite(coef).all(axis=1) & (coef != 0).any(axis=1)
+        return bool((has_size & ~in_range(some._size**2)).any())
 
     def _classical(
         self, loadings: Array, known: Array, members: Index = EVERY, targets: Array | None = None
@@ -93,9 +145,11 @@ class Model:
             return self._classical(loadings, known, members, targets)
         blind = None if self.robust.blind is None else self.robust.blind[members]
         own = members if targets is None else (members[:, None], targets)
-        return known * self.over_targets(
+        errors = self.over_targets(
             lambda meat, _: inference.standard_errors(loadings, meat[own], blind)
         )
+        units = inference.standard_errors(loadings, None)
+        return known * self._unless_zero(errors, units, members, targets)
 
     def tvalues(self, departures: Array, stderr: Array, loadings: Array) -> Array:
         """(m, q, k), for combinations with these loadings (m, q, d)."""
@@ -109,13 +163,10 @@ class Model:
         Their ratio follows no t law, and often looks significant.
         """
         e, xp = self.estimates, self.estimates.backend.xp
-        if not ((e.rss <= INEXACT_SHARE * e.tss) | (e.tss == 0)).any():
+        if not self.may_be_degenerate:
             return None
-        units = inference.standard_errors(e.whitener, None)
-        # About |y|^2: the spread, and the part of the fit that each term alone can give.
-        size = e.tss + e.backend.squares(xp.where(units > 0, e.coef / units, 0.0))
-        exact = e.rss <= thresholds.GRAM_ROUNDING**2 * size
-        floor = thresholds.TOLERANCE["double"] * xp.sqrt(size)[:, None]
+        exact = e.rss <= (thresholds.GRAM_ROUNDING * self._size) ** 2
+        floor = thresholds.TOLERANCE["double"] * self._size[:, None]
         floor = floor * inference.standard_errors(loadings, None)
         return exact[:, None] & (xp.abs(departures) <= floor)
 
@@ -133,6 +184,7 @@ class Model:
         rows.verify()
         for run in [every] if whole else self._target_runs():
             some = replace(e, coef=e.coef[:, :, run], rss=e.rss[:, run], tss=e.tss[:, run])
+            some = some if e.units is None else replace(some, units=e.units[:, run])
             kept = robust._replace(stderr=robust.stderr[:, :, run], meat=rows.meat(run))
             yield run, replace(self, estimates=some, robust=kept)
 
@@ -160,7 +212,9 @@ class Model:
         if self.robust is None and not e.ridge:
             return e.backend.squares(departures) / e.sigma2
         return self.over_targets(
-            lambda meat, run: inference.wald(loadings, departures[:, :, run], meat, blind)
+            lambda meat, run: inference.wald(
+                loadings, departures[:, :, run], meat, blind, self._least_error[:, run]
+            )
         )
 
     @cached_property

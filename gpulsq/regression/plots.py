@@ -63,6 +63,8 @@ def _diagnostics(fit: "Fit", target: int | str, at: int | tuple[int, ...]) -> tu
         picked = [values[place] for values in (fit.fitted, fit.resid, fit.leverage)]
         fitted, resid, leverage = (on_host(v[:, target] if v.ndim > 1 else v) for v in picked)
         scale = on_host(rows.residual_scale()[place][:, target])
+        if fit._e.units is not None:  # groups and windows share theirs
+            scale = scale * on_host(fit._layout.full(fit._e.units))[place][..., target].max()
     counted = np.isfinite(resid)
     if not counted.any():
         raise InputError("There are no residuals to plot: the fit has no answer, or no rows.")

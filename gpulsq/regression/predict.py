@@ -91,6 +91,12 @@ def predict(
         errors = errors * (critical[own] if model.use_t else critical)
         margin[some, at, run] = errors.reshape(shape)
 
+    def shaped(values: Array) -> Array:
+        if e.units is not None:  # the groups of a target share theirs
+            own = pairing.members if groups is None else pairing.members[:, :1].sum(axis=1)
+            values = values / pick(e.units, own, pairing.targets)[:, None]
+        return pairing.layout.shaped(values)
+
     with backend.session():
         critical: Any = distributions.critical_value(level, model.df_t) if interval else None
         weights = None if weights is None else _weights(weights, rows, interval, backend)
@@ -110,10 +116,10 @@ def predict(
         blocks = [(some, at) for some in cut(members, most // max(rows, columns, 1)) for at in runs]
         if interval is None:
             backend.each(partial(fill, model, slice(0, targets)), blocks)
-            return pairing.layout.shaped(mean)
+            return shaped(mean)
         for run, part in model.parts(whole=pairing.targets is not None):
             backend.each(partial(fill, part, slice(run.start, min(run.stop, targets))), blocks)
-        return Interval(*map(pairing.layout.shaped, (mean, mean - margin, mean + margin)))
+        return Interval(*map(shaped, (mean, mean - margin, mean + margin)))
 
 
 def _by_position(X: Array, layout: Layout, members: int, targets: int, xp: Any) -> _Pairing:

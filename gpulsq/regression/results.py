@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gpulsq.backend.cpu import CPU
 from gpulsq.backend.protocol import Array
 from gpulsq.layout import Layout
 from gpulsq.regression import contrasts as tests
@@ -21,14 +22,19 @@ if TYPE_CHECKING:
     from gpulsq.regression.summary import Summary
 
 
-def _statistic(dtype: Any = None, per_problem: bool = False) -> Callable[[Any], Any]:
-    """An attribute that is found when first read, by a function that uses the solver's layout."""
+def _statistic(
+    dtype: Any = None, per_problem: bool = False, power: int = 0
+) -> Callable[[Any], Any]:
+    """An attribute that is found when first read, by a function that uses the solver's layout.
+
+    It grows as that `power` of y.
+    """
 
     def decorate(find: Callable[["Fit"], Array]) -> Any:
         @wraps(find)
         def read(self: "Fit") -> Array:
             with self._backend.session():
-                values = find(self)
+                values = self._e.in_user_units(find(self), power)
                 counts = dtype is int and values.dtype.kind == "i"
                 own = np.int64 if counts else None if dtype is int else dtype
                 return self._layout.shaped(values, own, per_problem)
@@ -63,22 +69,38 @@ class Fit:
     def _name(self, names: Names, cov_type: str, use_t: bool | None) -> None:
         self.terms, self.keys, self._names = list(names.terms), names.keys, names
         self.cov_type = cov_type
-        self.use_t = cov_type == "classical" if use_t is None else bool(use_t)
+        self.use_t = use_t is None or bool(use_t)
 
     @classmethod
     def _begun(
         cls,
-        coef: Array,
-        stderr: Array,
+        known: dict[str, Array],
         names: Names,
+        cov_type: str,
         use_t: bool | None,
         finish: Callable[[], "Fit"],
     ) -> "Fit":
-        """A classical fit that calls `finish` when anything else is read."""
+        """A fit that calls `finish` when anything but the `known` attributes is read."""
         self = cls.__new__(cls)
-        self._name(names, "classical", use_t)
-        self.__dict__.update(coef=coef, stderr=stderr, _state=finish)
+        self._name(names, cov_type, use_t)
+        self.__dict__.update(known, _state=finish)
         return self
+
+    def _or_if_out_of_range(self, refit: Callable[[], "Fit"]) -> "Fit":
+        """This fit, or that of `refit`. On a GPU asking is a wait, so it is left until needed."""
+        model, backend = self._model, self._backend
+
+        def settle() -> "Fit":
+            with backend.session():
+                if not model.is_out_of_range():
+                    return self
+            if backend is not CPU:
+                model.need_rows("A target in such units").verify()
+            return refit()
+
+        if backend is CPU:
+            return settle()
+        return Fit._begun({"coef": self.coef}, self._names, self.cov_type, self.use_t, settle)
 
     def _finished(self) -> tuple[Model, Layout]:
         state = self._state
@@ -117,12 +139,12 @@ class Fit:
     def targets(self) -> list[str]:
         return self._names.of_targets(None if self._layout.vectors else self._layout.axes[-1])
 
-    @_statistic()
+    @_statistic(power=1)
     def coef(self) -> Array:
         """The coefficients, with any intercept first; of least norm where they are not unique."""
         return self._e.coef.copy()
 
-    @_statistic()
+    @_statistic(power=1)
     def stderr(self) -> Array:
         return self._model.stderr.copy()
 
@@ -130,7 +152,7 @@ class Fit:
     def tvalues(self) -> Array:
         return self._model.tvalues(self._e.coef, self._model.stderr, self._e.whitener)
 
-    @_statistic()
+    @_statistic(np.float64)
     def pvalues(self) -> Array:
         """Two-sided, from Student's t if `use_t` and else from the normal law."""
         t = self._model.tvalues(self._e.coef, self._model.stderr, self._e.whitener)
@@ -141,7 +163,7 @@ class Fit:
         """Whether the data identify each term. Those that they do not have NaN for `stderr`."""
         return self._model.identified
 
-    @_statistic()
+    @_statistic(power=2)
     def cov(self) -> Array:
         """The covariance of the coefficients: (..., d, d, k)."""
         return self._model.covariance()
@@ -174,21 +196,21 @@ class Fit:
         with self._backend.session():
             return None if clusters is None else self._layout.shaped(clusters, np.int64, True)
 
-    @_statistic()
+    @_statistic(power=2)
     def rss(self) -> Array:
         return self._e.rss.copy()
 
-    @_statistic()
+    @_statistic(power=2)
     def tss(self) -> Array:
         """The total sum of squares: about the mean if the design spans a constant."""
         return self._e.tss.copy()
 
-    @_statistic()
+    @_statistic(power=2)
     def sigma2(self) -> Array:
         """The unbiased estimate of the noise variance, rss / df_resid."""
         return self._e.sigma2.copy()
 
-    @_statistic()
+    @_statistic(power=1)
     def sigma(self) -> Array:
         return self._backend.xp.sqrt(self._e.sigma2)
 
@@ -210,12 +232,12 @@ class Fit:
         """F for the hypothesis that only a constant matters, under the chosen covariance."""
         return self._model.fvalue.copy()
 
-    @_statistic()
+    @_statistic(np.float64)
     def f_pvalue(self) -> Array:
         model = self._model
         return distributions.f_tail(model.fvalue, model.df_model[:, None], model.df_denom[:, None])
 
-    @_statistic()
+    @_statistic(power=2)
     def train_loss(self) -> Array:
         """rss / nobs, which is also the noise variance of greatest likelihood."""
         return self._e.rss / self._e.nobs[:, None]
@@ -223,7 +245,10 @@ class Fit:
     def _loglik(self) -> Array:
         e, xp = self._e, self._backend.xp
         nobs = xp.where(xp.isnan(e.usable_df), xp.nan, e.nobs)[:, None]
-        return (e.log_weights[:, None] - nobs * (xp.log(2 * math.pi * e.rss / nobs) + 1)) / 2
+        log_variance = xp.log(2 * math.pi * e.rss / nobs)
+        if e.units is not None:
+            log_variance -= 2 * xp.log(e.units)
+        return (e.log_weights[:, None] - nobs * (log_variance + 1)) / 2
 
     @_statistic()
     def loglik(self) -> Array:
@@ -239,20 +264,29 @@ class Fit:
         cost = self._backend.xp.log(1.0 * self._e.nobs) * self._e.parameters
         return cost[:, None] - 2 * self._loglik()
 
-    @_statistic()
+    @_statistic(power=2)
     def loo_risk(self) -> Array:
         """The mean weighted squared error in predicting each row from all the others."""
         return self._model.need_rows("loo_risk").loo_risk()
 
+    def _like_y(self, what: str) -> Array:
+        rows, units = self._model.need_rows(what), self._e.units
+        if units is None:
+            return rows.per_row(what)
+        with self._backend.session():
+            units = self._layout.shaped(units[:, None], np.float64)
+            units = units if rows.spans is None else units[0]  # groups and windows share theirs
+            return (rows.per_row(what) / units).astype(self._layout.dtype)
+
     @cached_property
     def fitted(self) -> Array:
         """X coef, shaped like y. Each row takes its own group, or the window that ends at it."""
-        return self._model.need_rows("fitted").per_row("fitted")
+        return self._like_y("fitted")
 
     @cached_property
     def resid(self) -> Array:
         """y - fitted, not weighted; NaN in the rows that do not count."""
-        return self._model.need_rows("resid").per_row("resid")
+        return self._like_y("resid")
 
     @cached_property
     def leverage(self) -> Array:
@@ -263,8 +297,8 @@ class Fit:
         """Confidence intervals: the shape of `coef`, and a last axis of (lower, upper)."""
         with self._backend.session():
             margin = distributions.critical_value(level, self._model.df_t) * self._model.stderr
-            ends = [self._layout.shaped(self._e.coef + sign * margin) for sign in (-1, 1)]
-            return self._backend.xp.stack(ends, axis=-1)
+            ends = [self._e.in_user_units(self._e.coef + sign * margin) for sign in (-1, 1)]
+            return self._backend.xp.stack([self._layout.shaped(end) for end in ends], axis=-1)
 
     def t_test(self, contrasts: Any, value: Any = 0.0, level: float = 0.95) -> tests.TTest:
         """Test that each contrast equals `value`.

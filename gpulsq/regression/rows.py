@@ -30,6 +30,7 @@ class Rows:
     lags: int | None
     clusters: tuple[Array, ...]  # an integer for each row, in each way
     unchanged: Any = None  # tells whether the inputs are as they were; by default, as they are now
+    ungrouped: Array | None = None  # rows that do not count and have no group, on the host
 
     def __post_init__(self) -> None:
         self.unchanged = self.unchanged or watch(self.problem)
@@ -163,6 +164,8 @@ class Rows:
             most = max(64, 2 * backend.tile_elements // (size + 1))
             runs = cut(rows, most)
             backend.each(fill, [(m, r) for m in cut(owners, most // max(1, rows)) for r in runs])
+            if self.ungrouped is not None:
+                found[:, xp.asarray(self.ungrouped)] = xp.nan
             if what == "leverage":
                 return self.home(problem.layout.shaped(found[:, :, 0], per_problem=True))
             return self.home(problem.layout.shaped(found))

@@ -37,6 +37,7 @@ def fit_from_summaries(
     sandwich: SandwichSums | Sequence[SandwichSums] | None = None,
     use_t: bool | None = None,
     dtype: Any = np.float64,
+    units: Array | None = None,
 ) -> Fit:
     """A Fit without rows. The package's docstring has the shapes; the other keywords are:
 
@@ -46,6 +47,7 @@ def fit_from_summaries(
     own_rows: each member has one target, and member t * groups + g is target t of group g.
     sandwich: sums for all the members, or a list of sums that covers them in order.
     dtype: of the results.
+    units: (m, k), if the summaries are those of y times these; the same in every group.
     """
     backend = backend_of(coef)
     xp, (members, columns, k) = backend.xp, coef.shape
@@ -76,6 +78,7 @@ def fit_from_summaries(
             first_term(backend, members, columns, intercept) if constant is None else constant,
             intercept,
             float(ridge),
+            units,
         )
         sums = [sandwich] if isinstance(sandwich, SandwichSums) else sandwich
         robust = _robust(estimates, sums) if sums else None

@@ -145,9 +145,9 @@ def _table(fit: "Fit", place: tuple[int, ...], title: str, level: float) -> Tabl
         elif math.isnan(stderr[j]) and not math.isnan(s["sigma"]) and df[0] > 0:
             mark = " (b)"
             notes[mark] = "(b) No standard error: " + (
-                "the clustered variance is negative."
+                "the clustered variance is zero or negative."
                 if fit.cov_type == "cluster"
-                else "it rests on a row of leverage one, whose noise cannot be seen."
+                else "it rests on a row of leverage one, or on rows that are fitted exactly."
             )
         elif math.isnan(t[j]) and not math.isnan(stderr[j]):
             mark = " (c)"

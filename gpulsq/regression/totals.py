@@ -46,6 +46,11 @@ class Totals(NamedTuple):
 
 def totals_after(problem: Problem, answer: Answer) -> Totals:
     """Those of whole members, with no pass over y where the solver's sums are enough."""
+    return totals_from_sums(problem, answer) or find_totals(problem, None)
+
+
+def totals_from_sums(problem: Problem, answer: Answer) -> Totals | None:
+    """None unless the solver kept y's sums, which it does only where they are in range."""
     if len(answer.b_moments):
         counts = _counts(problem)
         sums, squares = answer.b_moments
@@ -53,7 +58,7 @@ def totals_after(problem: Problem, answer: Answer) -> Totals:
         level = sums * mean
         if (level <= CANCELLATION * (squares - level)).all():
             return counts._replace(mean=mean, squares=squares - level)
-    return find_totals(problem, None)
+    return None
 
 
 def _counts(problem: Problem) -> Totals:

@@ -1,13 +1,16 @@
 """Some rows of a longer table, and errors that say where in the table they are."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
+from gpulsq.batch.labels import MissingLabelError, fill_gaps
 from gpulsq.errors import InputError, NonFiniteError, ShapeError
 from gpulsq.options import Options
 from gpulsq.problem import Problem
+
+Result = TypeVar("Result")
 
 
 class Chunk(NamedTuple):
@@ -27,6 +30,13 @@ class Place(NamedTuple):
     names: Sequence[Any] | None = None
     targets: Sequence[Any] | None = None
 
+    def located(self, error: InputError) -> InputError:
+        if self.first_row == 0:
+            return error
+        start = f"the chunk that starts at row {self.first_row}"
+        where = f"chunk {self.number}" if self.first_row is None else start
+        return type(error)(f"In {where}: {error}")
+
 
 class ChunkProblem(Problem):
     def __init__(
@@ -41,11 +51,7 @@ class ChunkProblem(Problem):
         try:
             super().__init__(chunk.X, chunk.y, chunk.weights, options, device, None, intercept)
         except InputError as error:
-            if place.first_row == 0:
-                raise
-            start = f"the chunk that starts at row {place.first_row}"
-            where = f"chunk {place.number}" if place.first_row is None else start
-            raise type(error)(f"In {where}: {error}") from None
+            raise place.located(error) from None
         if len(chunk.clusters) > 2:
             raise InputError("Clusters may be one-way or two-way. Give one or two sets of labels.")
         for labels in chunk.clusters:
@@ -74,3 +80,30 @@ class ChunkProblem(Problem):
         raise NonFiniteError(
             f"{entry} is infinite ({value}). Correct it, or give its row weight zero."
         )
+
+
+def past_missing_labels(
+    work: Callable[[Chunk], Result],
+    chunk: Chunk,
+    place: Place,
+    options: Options,
+    device: str | None,
+) -> Result:
+    """`work` on a chunk in which the rows that do not count need no labels."""
+    try:
+        return work(chunk)
+    except MissingLabelError:
+        problem = ChunkProblem(chunk, place, options, device)
+    named = [("cluster", labels) for labels in chunk.clusters]
+    named += [] if chunk.groups is None else [("groups", chunk.groups)]
+    try:
+        filled = [fill_gaps(problem, labels, name) for name, labels in named]
+    except MissingLabelError as error:
+        raise place.located(error) from None
+    # Where there is no label to fill with, no row counts.
+    rows = slice(0 if any(gaps.all() for _, gaps in filled) else None)
+    arrays = [problem.inputs.get(name) for name in ("A", "b", "weights")]
+    X, y, weights = (None if array is None else array[rows] for array in arrays)
+    labels = [some[rows] for some, _ in filled]
+    groups = None if chunk.groups is None else labels.pop()
+    return work(Chunk(X, y, weights, groups, tuple(labels)))

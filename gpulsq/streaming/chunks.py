@@ -8,7 +8,7 @@ from gpulsq.options import Options
 from gpulsq.regression.hac import check_lags
 from gpulsq.regression.results import Fit
 from gpulsq.regression.sandwich import covariance_kind
-from gpulsq.streaming.chunk import Chunk, ChunkProblem, Place
+from gpulsq.streaming.chunk import Chunk, ChunkProblem, Place, past_missing_labels
 from gpulsq.streaming.finish import Fitted
 from gpulsq.streaming.plain import Plan
 from gpulsq.streaming.reduction import Reduced, reduce, reduce_groups
@@ -38,6 +38,7 @@ def fit_chunks(
     intercept: bool = True,
     cov: str = "classical",
     lags: int | None = None,
+    use_t: bool | None = None,
     ridge: float = 0.0,
     missing: str = "raise",
     device: str | None = None,
@@ -50,7 +51,7 @@ def fit_chunks(
     """
     options = Options(ridge=ridge, missing=missing)
     table = _Read(read, Place(0, 0, names=names, targets=targets), options, device, cov)
-    return fit_table(table, options, intercept, cov, lags)
+    return fit_table(table, options, intercept, cov, lags, use_t)
 
 
 def fit_table(
@@ -79,7 +80,7 @@ def fit_table(
             own_lags = own_lags if lags is None else xp.full(len(count), int(lags))
     coef, whitener = fitted.answer.x, fitted.answer.whitener
     second = SecondPass(
-        kind, options, intercept, coef, whitener, fitted.keys, own_lags, backend.name
+        kind, options, intercept, coef, whitener, fitted.keys, own_lags, backend.name, fitted.units
     )
     return fitted.result(table.meat(second), names, targets, use_t)
 
@@ -87,10 +88,13 @@ def fit_table(
 def reduce_chunk(
     chunk: Chunk, place: Place, options: Options, device: str | None, plan: Plan | None = None
 ) -> tuple[Reduced, Plan | None]:
-    problem = ChunkProblem(chunk, place, options, device)
     if chunk.groups is None:
-        return reduce(problem, plan)
-    return reduce_groups(problem, chunk.groups), None
+        return reduce(ChunkProblem(chunk, place, options, device), plan)
+
+    def by_group(own: Chunk) -> Reduced:
+        return reduce_groups(ChunkProblem(own, place, options, device), own.groups)
+
+    return past_missing_labels(by_group, chunk, place, options, device), None
 
 
 class _Read:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 import dask
@@ -19,7 +19,7 @@ from gpulsq.options import Options
 from gpulsq.problem import Problem
 from gpulsq.regression import fit as regression
 from gpulsq.regression.arrays import on_host
-from gpulsq.regression.estimates import Estimates, Robust
+from gpulsq.regression.estimates import Robust
 from gpulsq.regression.results import Fit, parts_of
 from gpulsq.result import Solution
 from gpulsq.streaming import is_dask
@@ -147,8 +147,7 @@ def _fit(keywords: dict[str, Any], X: Any, y: Any, weights: Any = None) -> tuple
     found = regression.fit(X, y, weights=weights, **keywords)
     estimates, layout, names, robust = parts_of(found)
     estimates = estimates.moved(on_host)
-    arrays = {field.name: getattr(estimates, field.name) for field in fields(Estimates)}
-    del arrays["intercept"], arrays["ridge"]
+    arrays = {"units": np.ones(estimates.rss.shape)} | estimates.arrays()
     arrays |= {name: getattr(robust, name) for name in Robust._fields[1:] if robust}
 
     def spread(name: str, values: Array) -> Array:
@@ -157,7 +156,7 @@ def _fit(keywords: dict[str, Any], X: Any, y: Any, weights: Any = None) -> tuple
         values, axis = on_host(values), len(layout.axes) - 1
         if name == "meat":
             return np.moveaxis(layout.full(np.moveaxis(values, 1, -1)), -1, axis)[..., None, :, :]
-        if name in ("coef", "rss", "tss", "stderr"):
+        if name in ("coef", "rss", "tss", "stderr", "units"):
             return np.moveaxis(layout.full(values), -1, axis)[..., None]
         return np.moveaxis(layout.full(values[..., None]), -1, axis)
 

@@ -1,6 +1,7 @@
 """From reduced rows to a `Solution` or a `Fit`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,7 @@ class Fitted:
             raise InputTypeError("fit takes real data. For complex data, use solve.")
         problem.dtype = np.dtype(np.float64)  # residuals need the unrounded coefficients
         with problem.backend.session(problem.columns):
+            self.sums, self.units = _in_units_of_targets(self.sums, self.groups)
             self.answer = factor.find_answer(self.sums, problem)
 
     def result(
@@ -110,6 +112,8 @@ class Fitted:
             }
             keywords |= {name: arranged(array) for name, array in arrays.items()}
             keywords["constant"] = None if constant is None else arranged(constant)
+            if self.units is not None:
+                keywords["units"] = arranged(xp.concatenate([self.units] * self.groups))
             keywords["sandwich"] = meat and meat.apply(arranged)
         return fit_from_summaries(
             intercept=problem.intercept,
@@ -121,6 +125,20 @@ class Fitted:
             dtype=self.dtype,
             **keywords,
         )
+
+
+def _in_units_of_targets(sums: Sums, groups: int) -> tuple[Sums, Array | None]:
+    """The sums of b times `Estimates.units`, and those units for one group; None if all are one."""
+    xp, (members, order, targets) = sums.backend.xp, sums.shape
+    own = sums.scale[:, order:]
+    if (own == 1).all():
+        return sums, None
+    # The largest group sets the units, and one of zeros has none.
+    by_group = xp.where(sums.squares.high == 0, xp.inf, own)
+    units = by_group.reshape(groups, members // groups, targets).min(axis=0)
+    units = xp.where(units == xp.inf, 1.0, units)
+    left = own / xp.concatenate([units] * groups)
+    return replace(sums, scale=xp.concatenate([sums.scale[:, :order], left], axis=1)), units
 
 
 def _total_squares(sums: Sums, centered: Array) -> Array:

@@ -19,7 +19,7 @@ from gpulsq.problem import Problem
 from gpulsq.regression.clusters import ClusterTotals, Part, codes_of
 from gpulsq.regression.sandwich import SandwichSums, grams, tile_rows, tile_sums
 from gpulsq.solvers.system import System
-from gpulsq.streaming.chunk import Chunk, ChunkProblem, Place
+from gpulsq.streaming.chunk import Chunk, ChunkProblem, Place, past_missing_labels
 from gpulsq.streaming.reduction import members_of, on_host, padded_groups, size_classes
 
 CHANGED = "The rows changed between the two passes that this covariance needs."
@@ -71,11 +71,12 @@ class SecondPass:
     keys: Array | None
     lags: Array | None  # (m,)
     device: str | None
+    units: Array | None  # (owners, k): `coef` is that of y times these
 
     def on(self, backend: Backend) -> "SecondPass":
         if backend is self.backend:
             return self
-        arrays = {name: getattr(self, name) for name in ("coef", "whitener", "lags")}
+        arrays = {name: getattr(self, name) for name in ("coef", "whitener", "lags", "units")}
         with backend.session():
             moved = {n: backend.xp.asarray(on_host(a)) for n, a in arrays.items() if a is not None}
         return replace(self, keys=on_host(self.keys), **moved)
@@ -90,11 +91,19 @@ class SecondPass:
 
     def scores(self, chunk: Chunk, place: Place, history: Array | None) -> Scores:
         """`history` is that of the chunk before. Only HAC has one, and so needs them in order."""
-        problem = ChunkProblem(chunk, place, self.options, self.device, self.intercept)
+        found = past_missing_labels(
+            lambda own: self._scores(own, place, history), chunk, place, self.options, self.device
+        )
+        return found._replace(rows=len(chunk.X))
+
+    def _scores(self, chunk: Chunk, place: Place, history: Array | None) -> Scores:
+        problem: Problem = ChunkProblem(chunk, place, self.options, self.device, self.intercept)
         here = self.on(problem.backend)
         with problem.backend.session(problem.columns):
             if self.owners > 1:
                 problem.separate_targets()
+            if here.units is not None:
+                problem = problem.with_targets_times(here.units)
             if self.kind == "cluster":
                 return Scores(here._clustered(problem, chunk), problem.rows)
             return here._dense(problem, chunk.groups, history)
