@@ -290,7 +290,7 @@ def test_stacks_take_no_wait_and_no_loop_over_members(standin, card, shape):
 
 def test_one_matrix_takes_the_routines_for_one_matrix(standin, card):
     factor_in_every_way(card, card.xp.asarray(gaussian((1, 50, 34))))
-    assert {"syrk", "potrf", "trsm", "geqrf", "gesvd", "syevd"} <= set(standin.calls)
+    assert {"potrf", "trsm", "geqrf", "gesvd", "syevd"} <= set(standin.calls)
     assert not any(name.endswith("Batched") for name in standin.calls)
     assert standin.waits == 0
 

@@ -9,7 +9,7 @@ import numpy as np
 # The public functions raise for a whole stack when one member fails; these give that member NaN.
 from numpy.linalg import _umath_linalg as lapack
 
-from gpulsq.backend import threads
+from gpulsq.backend import reductions, threads
 from gpulsq.backend.kernels import cpu as kernels
 from gpulsq.backend.kernels import levels, library
 from gpulsq.backend.protocol import Array, Item, Kernels, Limits, Part, Solved, Tile
@@ -110,14 +110,8 @@ class CpuBackend:
         return inverse
 
     def qr_upper(self, a: Array) -> Array:
-        # Reflections are running sums too, so many rows are reduced as a tree of short runs.
-        count, rows, columns = a.shape
-        run = max(2 * SUM_RUN, 8 * columns)
-        if rows < 2 * run:
-            return np.linalg.qr(a, mode="r")
-        whole = rows // run * run
-        runs: Array = np.linalg.qr(a[:, :whole].reshape(count, -1, run, columns), mode="r")
-        return self.qr_upper(np.concatenate([runs.reshape(count, -1, columns), a[:, whole:]], 1))
+        height = max(2 * SUM_RUN, 8 * a.shape[2])
+        return reductions.upper_by_runs(np, a, height, lambda runs: np.linalg.qr(runs, mode="r"))
 
     def eigh(self, gram: Array) -> tuple[Array, Array]:
         return np.linalg.eigh(gram)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from gpulsq.backend import products
+from gpulsq.backend import products, reductions
 from gpulsq.backend import stacked_linalg as stacked
 from gpulsq.backend.protocol import Array
 from gpulsq.backend.stacked_linalg import adjoint
@@ -23,6 +23,8 @@ MAX_ELEMENTS = 2**31 - 1  # sizes and offsets are 32-bit
 MAX_MEMBERS = 65_535  # batched routines lay members along a grid axis of this length
 MAX_BATCHED_SVD = 32  # past this order CuPy loops over members
 EIGH_WORKSPACE = 1 << 10  # least numbers per member: the 32-bit count overflows near 2M members
+
+QR_ROWS_PER_COLUMN = 4  # in a run of a wide matrix, so that each level of the tree is 4 times less
 
 # A Cholesky factor reproduces its matrix to (d + 1) eps / 2; this allows for blocked variants.
 CHOLESKY_SLACK = 16 * 2.0**-52
@@ -52,16 +54,13 @@ class CudaLinalg:
         return self.xp.concatenate(parts)
 
     def gram(self, a: Array) -> Array:
-        return self._by_members(functools.partial(products.gram, self.xp), a)
+        return products.gram(self.xp, a, self.piece_elements)
 
     def inner(self, a: Array, b: Array) -> Array:
-        # matmul shares a stack of one, but would copy a broadcast stack for every member.
-        if len(a) == len(b) > 1 and (a.strides[0] == 0) != (b.strides[0] == 0):
-            a, b = (a[:1], b) if a.strides[0] == 0 else (a, b[:1])
-        return self._by_members(products.inner, a, b)
+        return products.inner(self.xp, a, b, self.piece_elements)
 
     def squares(self, a: Array) -> Array:
-        return products.squares(a)
+        return products.squares(self.xp, a)
 
     def inverse_cholesky(self, gram: Array) -> Array:
         if gram.size == 0:
@@ -97,14 +96,23 @@ class CudaLinalg:
         xp, (members, rows, columns) = self.xp, a.shape
         if a.size == 0:
             return xp.zeros((members, min(rows, columns), columns), a.dtype)
-        if members > 1:
-            return stacked.qr_upper(xp, a)
-        if a.size > MAX_ELEMENTS and rows > 2 * columns:
+        if members == 1 and a.size > MAX_ELEMENTS and rows > 2 * columns:
             halves = [self.qr_upper(half) for half in (a[:, : rows // 2], a[:, rows // 2 :])]
             return self.qr_upper(xp.concatenate(halves, axis=1))
-        _require_32_bits(a)
-        # R is a view, which would keep CuPy's copy of the whole matrix alive.
-        return xp.linalg.qr(a[0], mode="r").copy()[None]
+        height = max(products.SHORT_RUN, QR_ROWS_PER_COLUMN * columns)
+        of_runs = self._upper_of_each if members == 1 else functools.partial(stacked.qr_upper, xp)
+        return reductions.upper_by_runs(xp, a, height, of_runs)
+
+    def _upper_of_each(self, runs: Array) -> Array:
+        """Array code takes its launches for each column, and cuSOLVER for each run."""
+        xp, (count, rows, columns) = self.xp, runs.shape
+        if count > columns:
+            return stacked.qr_upper(xp, runs)
+        _require_32_bits(runs)
+        uppers = xp.empty((count, min(rows, columns), columns), runs.dtype)
+        for i in range(count):
+            uppers[i] = xp.linalg.qr(runs[i], mode="r")
+        return uppers
 
     # cuSOLVER's syevd and gesvd iterate under the host's control, so they wait inside the library.
     # They do so for each call, never for each member or target.

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpulsq.backend.protocol import Array
+from gpulsq.backend.reductions import largest_magnitude
 
 # With a column's largest entry near one, a remainder below this is nothing to it, and has squares
 # too near underflow to make an orthogonal reflector.
@@ -23,9 +24,9 @@ def abs_squared(a: Array) -> Array:
     return a.real * a.real + a.imag * a.imag if a.dtype.kind == "c" else a * a
 
 
-def binary_scale(xp: Any, a: Array, axis: int | tuple[int, ...]) -> Array:
-    """Powers of two that bring the largest entry along `axis` near one."""
-    largest = xp.abs(a).max(axis=axis, keepdims=True)
+def binary_scale(xp: Any, a: Array, axes: tuple[int, ...]) -> Array:
+    """Powers of two that bring the largest entry along `axes` near one."""
+    largest = largest_magnitude(xp, a, axes)
     exponent = xp.frexp(largest)[1].clip(-LARGEST_EXPONENT, LARGEST_EXPONENT)
     return xp.ldexp(xp.ones_like(largest), -exponent)
 
@@ -43,7 +44,7 @@ def _reflect(columns: Array, v: Array) -> None:
 
 def _householder(xp: Any, a: Array) -> tuple[Array, list[Array]]:
     """R, and the reflectors whose product is Q (Golub and Van Loan's algorithm 5.2.1)."""
-    scale = binary_scale(xp, a, 1)
+    scale = binary_scale(xp, a, (1,))
     columns = xp.ascontiguousarray((a * scale).swapaxes(1, 2))
     order = min(a.shape[1:])
     reflectors = []

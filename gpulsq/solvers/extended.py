@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gpulsq.backend.protocol import Array, Backend
+from gpulsq.backend.reductions import largest_magnitude
 from gpulsq.doubled import Doubled, exact_sum
 
 
@@ -50,7 +51,7 @@ class Slices(NamedTuple):
         """Entries along `axes` share a grid. A left operand needs only its last remainder."""
         high = values.high if isinstance(values, Doubled) else values
         # Adding and taking away this constant rounds to the slice's grid.
-        shift = power_of_two(xp.abs(high).max(axis=axes, keepdims=True), xp)
+        shift = power_of_two(largest_magnitude(xp, high, axes), xp)
         shift = shift * (1.5 * 2.0 ** (52 - width) * (1 + 1j if high.dtype.kind == "c" else 1))
         pieces, remainders = [], []
         low = values.low if isinstance(values, Doubled) else None

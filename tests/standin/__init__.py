@@ -11,7 +11,7 @@ import numpy as np
 import scipy.special
 
 from tests.standin import array as arrays
-from tests.standin import kernels, linalg, names
+from tests.standin import blas, kernels, linalg, names
 from tests.standin import machine as model
 from tests.standin.array import ndarray
 from tests.standin.machine import Machine, RaceError, StandInError, machine
@@ -107,21 +107,28 @@ def _build():
     contents = {
         "cupy": top
         | named(ndarray, array, asarray, asnumpy, from_dlpack, einsum)
-        | {"get_default_memory_pool": lambda: model.MemoryPool()},
+        | {"get_default_memory_pool": lambda: model.MemoryPool(), "fuse": lambda f: f},
         "cupy.linalg": named(linalg.cholesky, linalg.qr, linalg.svd, linalg.norm)
         | named(linalg.eigh, linalg.eigvalsh),
         "cupy.cublas": named(linalg.syrk),
         "cupy.cuda": named(model.Device, model.Stream, model.Event, model.MemoryPool)
         | named(kernels.Module)
         | {"get_current_stream": lambda: machine.stream},
+        "cupy.cuda.device": {"get_cublas_handle": lambda: 0},
         "cupy.cuda.memory": named(model.OutOfMemoryError),
         "cupy.cuda.nvrtc": {"getVersion": lambda: (13, 0)},
         "cupy.cuda.runtime": named(model.CUDARuntimeError, getDeviceCount)
         | {
+            "CUDA_R_64F": 1,
+            "CUDA_C_64F": 5,
             "getDevice": lambda: machine.device,
             "driverGetVersion": lambda: machine.driver_version,
             "getDeviceProperties": lambda device: {"name": b"Stand-in"},
         },
+        "cupy_backends": {},
+        "cupy_backends.cuda": {},
+        "cupy_backends.cuda.libs": {},
+        "cupy_backends.cuda.libs.cublas": named(blas.gemmStridedBatchedEx) | blas.CONSTANTS,
         "cupyx": named(empty_pinned, errstate),
         "cupyx.cusolver": {},
         "cupyx.scipy": {},

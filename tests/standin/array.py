@@ -2,6 +2,7 @@
 
 import math
 import operator
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -52,6 +53,10 @@ class ndarray:
     @property
     def device(self):
         return Device(self._memory.device)
+
+    @property
+    def data(self):
+        return SimpleNamespace(ptr=self)
 
     def get(self, stream=None, order="C", out=None):
         return self._download("get", stream, order, out)

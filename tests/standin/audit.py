@@ -71,6 +71,8 @@ def audit():
     import cupy
 
     for path, module in MODULES.items():
+        if path.startswith("cupy_backends"):  # compiled, and loads only with cuBLAS
+            continue
         real = real_members(path)
         for name, member in public(module).items():
             if isinstance(member, ModuleType):
