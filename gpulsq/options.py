@@ -40,6 +40,11 @@ class Options:
         if self.rcond is not None:
             object.__setattr__(self, "rcond", _number(self.rcond, "rcond"))
 
+    @property
+    def factors_rows(self) -> bool:
+        """Whether the method is a factorization of A itself, so that A'A is never formed."""
+        return self.method in ("qr", "svd")
+
     def as_in_lstsq(self) -> "Options":
         """LAPACK, and so NumPy's lstsq, takes an rcond outside (0, 1) for machine precision."""
         if self.rcond is None or 0 < self.rcond < 1:
@@ -92,8 +97,9 @@ def accuracy_of(
     rss_tolerance = tolerance * (1 if single else thresholds.RSS_SLACK)
     if options.precise:
         tolerance, rss_tolerance = thresholds.PRECISE_TOLERANCE, 128 * thresholds.UNIT_ROUNDOFF
-    # An explicit rcond replaces the allowance for rounding in the data.
-    rounded = np.finfo(design).dtype == np.float32 and options.rcond is None
+    # An explicit rcond replaces the allowance for rounding in the data. A penalty needs none,
+    # since it leaves one minimiser.
+    rounded = np.finfo(design).dtype == np.float32 and options.rcond is None and not options.ridge
     promised_kappa = thresholds.PROMISED_KAPPA["single" if rounded else "double"]
     cutoff = thresholds.rank_cutoff(columns, 2.0**-23 if rounded else 0.0)
     limits = Limits(
@@ -103,8 +109,7 @@ def accuracy_of(
         rss_tolerance=rss_tolerance,
         cutoff=cutoff,
         rcond=options.rcond or 0.0,
-        triangle=options.method == "svd",
         method=-1 if options.method == "auto" else int(Method[options.method.upper()]),
-        plain=options.method in ("auto", "normal") and not options.precise,
+        plain=not options.precise,
     )
     return Accuracy(dtype, real_dtype, tolerance, rss_tolerance, promised_kappa, cutoff, limits)

@@ -7,7 +7,10 @@ import numpy as np
 
 
 class Method(IntEnum):
-    """The factorization that produced an answer; NONE where there is no answer."""
+    """The factorization that produced an answer; NONE where there is no answer.
+
+    NORMAL is any factorization of A'A, in double or in doubled precision.
+    """
 
     NORMAL = 0
     QR = 1
@@ -24,11 +27,13 @@ class Solution:
     Attributes:
         x: (..., d) or (..., d, k). The minimum-norm minimiser.
         rss: (...) or (..., k). The weighted residual sum of squares, without any ridge penalty.
-        ok: like `rss`. False where there is no answer, and x and rss are NaN.
+        ok: like `rss`. False where there is no answer, as for a problem with no rows. There x
+            and rss are NaN.
         rank: one for each problem: (...), or (..., k) where each target has its own rows.
         cond: like `rank`. An estimate of the condition number of A with unit columns (unit rows,
             for most wide A); infinite where the rank is below min(n, d).
-        method: like `rank`. "normal", "qr" or "svd"; "none" where there is no answer.
+        method: like `rank`. The factorization that ran: "normal" (of A'A, in any precision), "qr"
+            or "svd"; "none" where there is no answer.
         keys: the sorted labels, from `solve_groups`; otherwise None.
     """
 

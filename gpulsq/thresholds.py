@@ -73,12 +73,18 @@ EXTRA_BITS = (0, 16, 32, 53)
 REFINEMENT_STEP_LIMIT = 30
 
 
-def rank_cutoff(columns: int, input_eps: float) -> float:
-    """Scaled singular values up to this share of the largest count as zero, whatever n is.
+def factorization_noise(columns: int) -> float:
+    """What factoring may leave of a zero singular value, as a share of the largest."""
+    return max(128, columns) * 2 * UNIT_ROUNDOFF
 
-    The first term covers rounding in the data, the second rounding in the factorization.
+
+def rank_cutoff(columns: int, input_eps: float) -> float:
+    """Scaled singular values up to this count as zero, whatever n and the largest of them are.
+
+    Rounding the data moves each unit column by at most half of `input_eps`, and so no singular
+    value by more than the first term. The largest singular value is at least one.
     """
-    return max(16 * input_eps, max(128, columns) * 2 * UNIT_ROUNDOFF)
+    return max(input_eps / 2 * columns**0.5, factorization_noise(columns))
 
 
 def tolerance(single: bool) -> float:

@@ -126,7 +126,7 @@ def _assert_one(x, rss, rank, ok, A, b, weights, ridge, missing, min_rows, error
     if missing == "drop":
         exists &= ~np.isnan(np.column_stack([A, b])).any(axis=1)
     A, b, weights = A[exists], b[exists], weights[exists]
-    if len(A) < min_rows or not (np.isfinite(A).all() and np.isfinite(b).all()):
+    if len(A) < max(min_rows, 1) or not (np.isfinite(A).all() and np.isfinite(b).all()):
         assert np.isnan(x).all(), "a problem without an answer must give NaN"
         assert not np.any(ok)
         return

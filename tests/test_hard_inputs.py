@@ -226,8 +226,10 @@ def test_empty_problems(device, method, n, d, targets):
     assert solution.x.shape == (d, *targets)
     assert solution.rss.shape == solution.ok.shape == targets
     assert solution.rank == min(n, d)
-    assert solution.ok.all()
-    if not A.size:
+    assert (solution.ok == bool(n)).all()
+    if not n:
+        assert np.isnan(solution.x).all()
+    elif not d:
         assert not solution.x.any()
         assert_allclose(solution.rss, (b**2).sum(axis=0))
 

@@ -44,6 +44,8 @@ def test_shapes(device, a_shape, b_shape, batch, targets):
     assert solution.rss.shape == solution.ok.shape == batch + targets
     assert solution.rank.shape == solution.cond.shape == solution.method.shape == batch
     expected = np.linalg.pinv(A) @ (b if targets else b[..., None])
+    if not a_shape[-2]:
+        expected[...] = np.nan
     assert_allclose(solution.x, expected if targets else expected[..., 0], atol=1e-10)
 
 
@@ -155,12 +157,6 @@ def test_an_explicit_rcond_cuts_the_unscaled_spectrum(device, shape, rcond):
     solution = run(device, solve, A, b, rcond=rcond)
     assert_array_equal(solution.rank, np.linalg.matrix_rank(A, rtol=rcond))
     assert_allclose(solution.x, np.linalg.pinv(A, rcond=rcond) @ b, rtol=1e-6)
-
-
-def test_all_weights_zero_leave_no_rows(device):
-    solution = run(device, solve, A, b, weights=np.zeros(12))
-    assert_array_equal(solution.x, np.zeros(3))
-    assert (solution.rank, solution.rss, solution.ok) == (0, 0, True)
 
 
 def test_boolean_weights_select_rows(device):

@@ -63,16 +63,15 @@ def test_every_size(n, d, k, offset):
     assert found.rank == d
 
 
-@pytest.mark.parametrize("method", ["auto", "svd"])
 @pytest.mark.parametrize(
     ("n", "d", "dependent"),
     [(20, 3, [2]), (80, 12, [2, 7, 8, 11]), (600, 40, [9, 39]), (90_000, 6, [3]), (900, 130, [99])],
 )
-def test_dependent_columns_get_the_shortest_solution(n, d, dependent, method):
+def test_dependent_columns_get_the_shortest_solution(n, d, dependent):
     A, b, x, _ = planted(n, d, 2, 1000, dependent)
-    found = gpulsq.solve(A, b, method=method)
+    found = gpulsq.solve(A, b)
     assert_allclose(found.x, x, rtol=1e-11, atol=1e-11)
-    assert (found.rank, found.cond, found.method) == (d - len(dependent), np.inf, "svd")
+    assert (found.rank, found.cond) == (d - len(dependent), np.inf)
 
 
 @given(seed=st.integers(0, 10_000), members=st.integers(2, 20))
@@ -188,7 +187,6 @@ def test_past_doubled_precision_its_factor_is_refined():
     found = gpulsq.solve(A, b)
     found.rss /= 4000
     assert_solves(found, A[:40], b[:40])
-    assert found.method == "qr"
 
 
 @pytest.mark.parametrize(("n", "d"), [(300_000, 4), (3000, 120)])

@@ -136,7 +136,8 @@ def test_a_repeated_matrix_with_one_b_repeats_the_answer(device, rows):
     A, b = gaussian((rows, 3)), gaussian(rows, seed=1)
     repeated = device.xp.broadcast_to(device.put(A), (5, rows, 3))
     x = device.get(solve(repeated, device.put(b)).x)
-    np.testing.assert_allclose(x, np.tile(np.linalg.lstsq(A, b)[0], (5, 1)), atol=1e-13)
+    expected = np.linalg.lstsq(A, b)[0] if rows else np.full(3, np.nan)
+    np.testing.assert_allclose(x, np.tile(expected, (5, 1)), atol=1e-13)
 
 
 def test_weights_broadcast_over_a_shared_matrix(device):

@@ -50,7 +50,7 @@ def find_answer(problem: Problem, window: int | str | None, min_rows: int | None
             return answer
         present, extreme = _survey(problem)
         wanted = by_rows = _count_in_windows(present, span, xp) >= min_rows
-        if 0 < columns <= MOST_COLUMNS and targets:
+        if 0 < columns <= MOST_COLUMNS and targets and not problem.options.factors_rows:
             by_rows = wanted & (_out_of_range(problem, span) if extreme else False)
             for run in cut(targets, TARGETS_AT_ONCE):
                 chunks = _Chunks(problem, span, min_rows, run, wanted & ~by_rows, answer)
@@ -241,7 +241,7 @@ class _Chunks:
             tile, at = self._read(run, offsets)
             zeros = xp.zeros((length(run), *self.sums_shape))
             own = Doubled(zeros, zeros) if middles is None else middles[part]
-            limits = problem.limits(tile)._replace(triangle=False)
+            limits = problem.limits(tile)
             limits = limits._replace(plain=limits.plain and problem.columns >= PLAIN_COLUMNS)
             solved, upper = self.kernels.solve_windows(tile, own, self.length, limits)
             first, last = (self._first_member(chunk) for chunk in (run.start, run.stop))
@@ -263,9 +263,6 @@ class _Chunks:
         x, rss = solved.x, solved.rss
         answer.record_solved(members, self.targets, solved)
         answer.record_solved_factor(members, solved)
-        if problem.options.method in ("qr", "svd"):
-            # A triangle from doubled sums is as accurate as either would give.
-            answer.method[members] = int(Method[problem.options.method.upper()])
         # No pass over the rows would improve on doubled sums of full rank.
         right = solved.all_right | ((solved.rank == columns) & ~xp.isnan(solved.cond))
         doubtful = problem.backend.nonzero(~right & self.wanted[members])
@@ -287,6 +284,7 @@ class _Chunks:
         answer.x[at, :, self.targets] = xp.where(full, x[doubtful], found.x)
         answer.rss[at, self.targets] = rss[doubtful] + found.rss
         answer.copy_factors(at, found)
+        answer.method[at] = xp.where(full[:, 0, 0], int(Method.NORMAL), found.method)
 
 
 def _has_lost_too_much(backend: Backend, upper: Array) -> Array:

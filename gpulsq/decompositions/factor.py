@@ -53,6 +53,8 @@ class Factor:
                 self._fingerprint = self._system.column_squares() if self._watched else None
                 afresh = self._solves_afresh(0)
                 answer = stacks.find_answer(self._problem) if afresh else self._factors()
+                if self._system.masked or not self._problem.rows:
+                    answer.forget_rowless(self._system)
                 summary = stacks.solution(self._problem, answer)
         self.rank, self.cond, self.method = summary.rank, summary.cond, summary.method
 
@@ -84,6 +86,7 @@ class Factor:
         suits = (
             cheap if columns <= rows else targets > columns
         ) and problem.order <= KERNEL_COLUMNS
+        suits = suits and not problem.options.factors_rows
         return suits and problem.backend.kernels(problem.work) is not None
 
     def solve(self, b: Any) -> Solution:

@@ -4,7 +4,6 @@ from gpulsq import thresholds
 from gpulsq.backend.protocol import Array
 from gpulsq.operand import Index
 from gpulsq.problem import Problem
-from gpulsq.result import Method
 from gpulsq.solvers import auto
 from gpulsq.solvers.factorization import Part, correction, whitened
 from gpulsq.solvers.system import System
@@ -35,7 +34,7 @@ def _invert_part(part: Part, adjoint: Array) -> None:
     left = right = factorization.matrix()
     gain = float(factorization.gain.max())
     # Rounding in A P is harmless for a triangular P, and for any P that is not large.
-    rough = factorization.method == Method.SVD and gain > thresholds.PLAIN_PRODUCT_GAIN_LIMIT
+    rough = not factorization.triangular and gain > thresholds.PLAIN_PRODUCT_GAIN_LIMIT
     bits = thresholds.EXTRA_BITS[2] * rough
     if gain * thresholds.GRAM_ROUNDING > system.problem.tolerance:
         closer = correction(tall, right, bits, as_computed=True)

@@ -2,7 +2,7 @@
 
 from gpulsq import thresholds
 from gpulsq.backend.protocol import Array, Solved
-from gpulsq.operand import Index, block
+from gpulsq.operand import Index, block, within
 from gpulsq.problem import Problem, working_type
 from gpulsq.result import Method
 from gpulsq.solvers import singular_values
@@ -105,6 +105,13 @@ class Answer:
             values[members] = self.xp.nan
         self.null[members] = 0
         self.rank[members], self.method[members] = 0, int(Method.NONE)
+
+    def forget_rowless(self, suspects: System) -> None:
+        """A member with no rows has no answer. Callers ask only about those that fit nothing."""
+        _, rows, columns, _ = suspects.shape
+        for run in suspects.pieces(rows * (columns + 1)):
+            if (some := suspects.select(run)).shape[0]:
+                self.forget(within(some.members, some.backend.nonzero(some.lacks_rows())))
 
     def record_moments(self, system: System, moments: Moments) -> None:
         if len(self.b_moments) and system.a_scale is None and moments.cross.shape[1]:

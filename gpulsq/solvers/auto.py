@@ -4,13 +4,13 @@ from dataclasses import replace
 from typing import Any
 
 from gpulsq.backend.protocol import Array
-from gpulsq.operand import Index, cut
+from gpulsq.operand import Index, cut, within
 from gpulsq.problem import working_type
 from gpulsq.solvers import from_sums, fused, ladder, survey, svd, wide
 from gpulsq.solvers.answer import Answer
 from gpulsq.solvers.factorization import Part
 from gpulsq.solvers.refine import Goal, refine
-from gpulsq.solvers.system import Moments, System, largest_tile
+from gpulsq.solvers.system import Moments, System
 from gpulsq.thresholds import FEW_TARGETS
 
 LEAST_TARGETS = 640  # in a piece, so that its matmuls run at full rate
@@ -18,9 +18,9 @@ LEAST_TARGETS = 640  # in a piece, so that its matmuls run at full rate
 
 def pieces(system: System) -> list[Index]:
     """Runs of members whose tiles and factors are of bounded size together."""
-    members, rows, columns, targets = system.shape
+    _, rows, columns, targets = system.shape
     size = (rows + min(rows, columns)) * (columns + min(targets, _targets_at_once(system)))
-    return cut(members, largest_tile(system.backend) // 4 // max(1, size))
+    return list(system.pieces(size))
 
 
 def _targets_at_once(system: System) -> int:
@@ -95,7 +95,11 @@ def _solve_targets(system: System, part: Part, answer: Answer) -> tuple[Array, A
     xp = system.backend.xp
     if not system.shape[1]:
         members, _, columns, targets = system.shape
-        return xp.zeros((members, columns, targets)), xp.zeros((members, targets))
+        value = 0.0
+        if not system.problem.spectrum:  # `lstsq` keeps NumPy's zeros
+            value = xp.nan
+            answer.forget(system.members)
+        return xp.full((members, columns, targets), value), xp.full((members, targets), value)
 
     def moments_of(system: System) -> Moments:
         if part.transposed is None:
@@ -107,6 +111,11 @@ def _solve_targets(system: System, part: Part, answer: Answer) -> tuple[Array, A
     finite: Any = None
     if not survey.in_range(moments.squares).all():
         scales, finite = survey.target_scales(system, moments.squares)
+        if system.masked:  # with no rows, every b'Wb is zero
+            blank = system.backend.nonzero((moments.squares == 0).all(axis=1))
+            rowless = blank[system.backend.nonzero(system.select(blank).lacks_rows())]
+            finite[rowless] = False
+            answer.forget(within(system.members, rowless))
         if scales is not None:
             system = replace(system, b_scale=scales, moments=None)
             moments = moments_of(system)

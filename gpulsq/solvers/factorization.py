@@ -31,6 +31,11 @@ class Factorization:
     def rank(self) -> int:
         return self.inverse.shape[-1]
 
+    @property
+    def triangular(self) -> bool:
+        """Whether P is the inverse of an upper triangular R."""
+        return self.basis is None and self.method != Method.SVD
+
     def select(self, members: Index) -> "Factorization":
         if length(members) == len(self.gain):
             return self

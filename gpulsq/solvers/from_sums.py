@@ -14,9 +14,7 @@ from gpulsq import thresholds
 from gpulsq.backend.protocol import Kernels, Limits, Solved
 from gpulsq.doubled import Doubled
 from gpulsq.operand import length
-from gpulsq.problem import Problem
 from gpulsq.result import Method
-from gpulsq.solvers import svd
 from gpulsq.solvers.factorization import Factorization, Part
 from gpulsq.solvers.system import (
     DOUBLED_KERNEL_COLUMNS,
@@ -35,9 +33,11 @@ SAMPLE_ROWS, SAMPLE_ROWS_PER_COLUMN, ROWS_PER_SAMPLED = 512, 6, 12
 def suits(system: System, plain: bool = True) -> bool:
     """Whether kernels beat the BLAS at this width; in doubled precision, unless `plain`."""
     _, rows, columns, _ = system.shape
+    if system.problem.options.factors_rows:
+        return False
     most = KERNEL_COLUMNS * (3 if rows <= ROWS_PER_SHARED * columns else 1)
     # Singular values need R, which the other routes may find only by a Householder QR.
-    if not plain or system.problem.spectrum or system.problem.options.method in ("qr", "svd"):
+    if not plain or system.problem.spectrum:
         most = DOUBLED_KERNEL_COLUMNS
     return rows > 0 and 0 < columns <= most
 
@@ -45,17 +45,6 @@ def suits(system: System, plain: bool = True) -> bool:
 def limits_for(system: System, limits: Limits) -> Limits:
     members, rows, columns, targets = system.source.shape
     return limits.alone(rows * columns, targets) if members == 1 else limits
-
-
-def confirmed(solved: Solved, problem: Problem) -> Solved:
-    """For method="svd", with the rank confirmed and kappa found by the SVD of each triangle."""
-    if problem.options.method != "svd":
-        return solved
-    upper = np.where(np.isnan(solved.cond)[:, None, None], 0.0, solved.upper)
-    cond = svd.confirmed_cond(problem.backend, upper, solved.rank, problem.cutoff)
-    known = ~np.isnan(cond)
-    right, all_right = solved.right & known[:, None], solved.all_right & known
-    return solved._replace(cond=cond, right=right, all_right=all_right)
 
 
 class Attempt(NamedTuple):
@@ -104,19 +93,19 @@ def part_of(system: System, found: Attempt) -> Part | None:
     """The attempt's factorization, if refinement can start from it."""
     problem, columns, squared = system.problem, system.shape[2], not isinstance(found.sums, Doubled)
     sums = found.sums if squared else found.sums.high
-    solved = confirmed(found.solved if found.solved.spaces else found.again(), problem)
+    solved = found.solved if found.solved.spaces else found.again()
     assert solved.spaces is not None
-    rank, method, gain = int(solved.rank[0]), Method(int(solved.method[0])), solved.gain
+    rank, gain = int(solved.rank[0]), solved.gain
     if rank < columns:  # rounding the whitener tilts its span
         usable = gain**0.5 * thresholds.RESIDUAL_ROUNDING <= problem.tolerance
-    elif method == Method.NORMAL:
+    elif squared:
         usable = gain <= thresholds.NORMAL_GAIN_LIMIT
     else:
         usable = (solved.cond <= thresholds.CHOLESKY_QR_KAPPA_LIMIT) & (gain == gain)
     if not usable[0] or np.isnan(solved.cond[0]):
         return None
     whitener, null = solved.spaces
-    factorization = Factorization(method, whitener, gain, solved.cond, squared=squared)
+    factorization = Factorization(Method.NORMAL, whitener, gain, solved.cond, squared=squared)
     if rank < columns:
         spaces = {"basis": whitener[:, :, :rank], "null": null[:, :, : columns - rank]}
         factorization = replace(factorization, inverse=np.eye(rank)[None], **spaces)

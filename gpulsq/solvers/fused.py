@@ -30,7 +30,7 @@ def solve(system: System, answer: Answer) -> tuple[list[Part], list[System]]:
         backend.fused_solver(system.shape, problem.work),
     )
     # A card's kernel solves the normal equations, and no more.
-    usual = targets and not problem.spectrum and problem.options.method in ("auto", "normal")
+    usual = targets and not problem.spectrum
     if kernel is None or not (kernels or usual):
         return [], [system]
     least = targets_in_run(columns)
@@ -46,6 +46,9 @@ def solve(system: System, answer: Answer) -> tuple[list[Part], list[System]]:
             parts = _solve_long(system, kernels, runs, answer, right)
         else:
             _solve_whole(system, kernel, answer, right)
+    if kernels and system.masked:  # the CPU's kernels give zeros where there are no rows
+        unfitted = (answer.rss[system.members][:, system.targets] == 0).all(axis=1)
+        answer.forget_rowless(system.select(backend.nonzero(unfitted)))
     if members == 1:
         left = backend.nonzero(~right[0])
         return parts, [system.with_targets(left[:targets])] if len(left) else []
@@ -105,7 +108,6 @@ def _solve_long(
 def _record(
     system: System, solved: Solved, answer: Answer, right: Array, task: tuple[slice, slice]
 ) -> None:
-    solved = from_sums.confirmed(solved, system.problem)
     answer.record_solved(system.members, system.targets, solved)
     if not task[1].start:  # so that the bits do not depend on which run ends last
         answer.record_solved_factor(system.members, solved)

@@ -2,22 +2,26 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NoReturn
 
 from gpulsq.backend.protocol import Array
 from gpulsq.errors import MethodError
 from gpulsq.operand import within
+from gpulsq.problem import working_type
 from gpulsq.solvers import from_sums, normal, qr, survey, svd
 from gpulsq.solvers.factorization import Factorization, Part
 from gpulsq.solvers.normal import Gram
 from gpulsq.solvers.system import System
 
 
-def factorize(system: System) -> list[Part]:
-    """Factor every member. Those with non-finite data, if that is allowed, are in no part."""
+def factorize(system: System, raises: bool = True) -> list[Part]:
+    """Factor every member. Those with non-finite data, if that is allowed, are in no part.
+
+    Members that a forced method cannot solve are an error if `raises`, and are left out if not.
+    """
     _, rows, columns, _ = system.shape
-    system, gram = first_pass(system, use_gram=rows >= columns or system.penalty is not None)
-    return list(climb(system, gram, raises=True))
+    tall = rows >= columns or system.penalty is not None
+    system, gram = first_pass(system, tall and not system.problem.options.factors_rows)
+    return list(climb(system, gram, raises))
 
 
 def first_pass(system: System, use_gram: bool) -> tuple[System, Array | None]:
@@ -44,10 +48,7 @@ def first_pass(system: System, use_gram: bool) -> tuple[System, Array | None]:
 
 
 def climb(system: System, raw_gram: Array | None, raises: bool) -> Iterator[Part]:
-    """Normal equations, exact dependence, Cholesky QR, then the SVD, each for those still left.
-
-    Members that a forced method cannot solve are an error if `raises`, and are left out if not.
-    """
+    """Normal equations, exact dependence, Cholesky QR, then the SVD, each for those still left."""
     backend, xp, options = system.backend, system.backend.xp, system.problem.options
     if not system.shape[0]:
         return
@@ -55,25 +56,20 @@ def climb(system: System, raw_gram: Array | None, raises: bool) -> Iterator[Part
         gram = Gram.of(backend, raw_gram, system.norms)
         del raw_gram
         exact = options.rcond is None and system.penalty is None
-        rungs = {
-            "auto": [_normal, _doubled, *[svd.factor_from_gram] * exact, _cholesky_qr],
-            "normal": [_normal],
-            "qr": [_cholesky_qr],
-            "svd": [_cholesky_svd],
-        }[options.method]
-        for rung in rungs:
-            left = xp.ones(system.shape[0], bool)
+        rungs = [_normal, _doubled, *[svd.factor_from_gram] * exact, _cholesky_qr]
+        for rung in rungs if options.method == "auto" else [_normal]:
+            left, count = xp.ones(system.shape[0], bool), system.shape[0]
             for members, factorization in rung(system, gram):
                 yield Part(system.select(members), factorization)
-                if len(members) == system.shape[0]:
+                if not (count := count - len(members)):
                     return
                 left[members] = False
             members = backend.nonzero(left)
             system, gram = system.select(members), gram.select(members)
 
     if options.method == "normal":
-        if raises:
-            _refuse(system, "is rank-deficient or too ill-conditioned (kappa above about 1e6)")
+        cause = "is rank-deficient or too ill-conditioned (kappa above about 1e6)"
+        yield from _refuse(system, cause) if raises else ()
         return
     _, rows, columns, _ = system.shape
     short = rows < columns and system.penalty is None
@@ -83,7 +79,7 @@ def climb(system: System, raw_gram: Array | None, raises: bool) -> Iterator[Part
         return
     deficient = svd.ranks(system, upper) < columns
     if raises and deficient.any():
-        _refuse(system.select(backend.nonzero(deficient)), "is rank-deficient")
+        yield from _refuse(system.select(backend.nonzero(deficient)), "is rank-deficient")
     members = backend.nonzero(~deficient)
     if len(members):
         system = system.select(members)
@@ -104,12 +100,6 @@ def _cholesky_qr(system: System, gram: Gram) -> Iterator[tuple[Array, Factorizat
     return _accepted(system, *qr.shifted_cholesky(system, gram))
 
 
-def _cholesky_svd(system: System, gram: Gram) -> Iterator[tuple[Array, Factorization]]:
-    for members, factorization in _cholesky_qr(system, gram):
-        upper = system.backend.invert_upper(factorization.inverse)
-        yield members, svd.of_full_rank(system.select(members), upper)
-
-
 def _accepted(
     system: System, factorization: Factorization, usable: Array
 ) -> Iterator[tuple[Array, Factorization]]:
@@ -118,9 +108,12 @@ def _accepted(
         yield members, factorization.select(members)
 
 
-def _refuse(system: System, cause: str) -> NoReturn:
-    problem = system.problem
-    which = system.source.describe(int(within(system.members, 0)), problem.layout)
+def _refuse(system: System, cause: str) -> list[Part]:
+    """Raise, unless none of the members has a row: then no method would give them an answer."""
+    problem, refused = system.problem, system.backend.nonzero(~system.lacks_rows())
+    if not len(refused):
+        return [Part(system, svd.of_rank_zero(system, working_type(problem.dtype)))]
+    which = system.source.describe(int(within(system.members, refused)[0]), problem.layout)
     raise MethodError(
         f"method={problem.options.method!r} cannot solve {which}: A {cause}. "
         "Use method='auto' or 'svd', which give the minimum-norm solution."

@@ -2,7 +2,6 @@
 
 from gpulsq import thresholds
 from gpulsq.backend.protocol import Array, Backend
-from gpulsq.result import Method
 from gpulsq.solvers.factorization import Factorization, Part, accurate
 from gpulsq.solvers.system import System
 
@@ -22,7 +21,7 @@ def of_part(part: Part) -> Array:
     system = part.system if part.transposed is None else part.transposed.system
     backend, xp, factorization = system.backend, system.backend.xp, part.factorization
     rank, order, gain = factorization.rank, system.shape[2], factorization.gain.max()
-    if factorization.method != Method.SVD and gain <= thresholds.PLAIN_PRODUCT_GAIN_LIMIT:
+    if factorization.triangular and gain <= thresholds.PLAIN_PRODUCT_GAIN_LIMIT:
         if gain * thresholds.GRAM_ROUNDING > system.problem.tolerance:
             factorization = accurate(system, factorization)
         upper = backend.invert_upper(factorization.inverse)

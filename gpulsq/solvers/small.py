@@ -18,7 +18,7 @@ from gpulsq.backend.kernels import cpu as kernels
 from gpulsq.backend.kernels.outputs import ALL_RIGHT, FACTS
 from gpulsq.backend.protocol import Array, Limits, Solved, Tile
 from gpulsq.options import Accuracy, Options, accuracy_of
-from gpulsq.result import Method, Solution
+from gpulsq.result import Solution
 
 # Up to this many numbers a BLAS starts no threads, so there is no need to take a turn.
 UNTHREADED_ELEMENTS = 1 << 13
@@ -68,12 +68,12 @@ def _job(
     intercept: bool = False,
     whiten: bool = False,
 ) -> Job | None:
-    if not {design, target} <= {_DOUBLE, _SINGLE}:
+    if options.factors_rows or not {design, target} <= {_DOUBLE, _SINGLE}:
         return None
     accuracy = accuracy_of(design, target, columns + intercept, options)
     limits = accuracy.limits.alone(elements, targets)._replace(
         weighted=weighted,
-        triangle=triangle or accuracy.limits.triangle,
+        triangle=triangle,
         ones=int(intercept),
         unpenalized=int(intercept),
         whiten=whiten,
@@ -110,7 +110,7 @@ def find(
     whiten: bool = False,
 ) -> Solved | None:
     """All that the kernel finds for a tall problem, as a stack of one."""
-    if not (inputs := _checked(a, b, weights, device)) or options.method == "svd":
+    if not (inputs := _checked(a, b, weights, device)):
         return None
     a, b, _ = inputs
     columns, targets = a.shape[1] + intercept, 1 if b.ndim == 1 else b.shape[1]
@@ -130,7 +130,7 @@ def _checked(a: Any, b: Any, weights: Any, device: str | None) -> tuple[Array, A
     if weights is None:
         return a, b, a
     if _pairs_with(a, weights, 1) and (weights := _real(weights)).dtype in (_DOUBLE, _SINGLE):
-        return a, b, weights
+        return (a, b, weights) if len(a) and (weights[0] or weights.any()) else None
     return None
 
 
@@ -147,7 +147,8 @@ def _solve_stack(a: Any, b: Any, options: Options, device: str | None) -> Soluti
     (members, rows, columns), types = a.shape, (a.dtype, b.dtype)
     tile = Tile(a, b[:, :, None] if b.ndim == 2 else b, None)
     work = members * kernels.cycles(rows, columns, tile.b.shape[2])
-    usual = options.method != "svd" and options.missing != "drop" and {*types} <= {_DOUBLE, _SINGLE}
+    usual = not options.factors_rows and options.missing != "drop"
+    usual = usual and {*types} <= {_DOUBLE, _SINGLE}
     fits = a.shape[:2] == b.shape[:2] and members > 1 and 0 < columns <= rows and a.strides[0]
     if not (usual and fits and work <= kernels.CALL_CYCLES):
         return None
@@ -187,8 +188,6 @@ def solve_with_triangle(
         (cond, rank, method, right, _), rss = facts.tolist(), by_target[0]
         if not right:
             return None
-    if job.limits.method == Method.SVD and math.isnan(cond := _exact_cond(upper, rank, job)):
-        return None
     real = job.accuracy.dtype.type
     if real is not np.float64:
         with np.errstate(all="ignore"):
@@ -197,13 +196,6 @@ def solve_with_triangle(
     return Solution(
         x, rss[0] if vector else rss, ok, np.int64(rank), real(cond), int(method)
     ), upper
-
-
-def _exact_cond(upper: Array, rank: float, job: Job) -> float:
-    from gpulsq.solvers.svd import confirmed_cond
-
-    with _turn(upper.size), np.errstate(all="ignore"):
-        return float(confirmed_cond(cpu.CPU, upper[None], rank, job.accuracy.cutoff)[0])
 
 
 def _whitener(tall: Array, job: Job, tolerance: float) -> tuple[Array, list[float]] | None:

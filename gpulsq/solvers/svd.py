@@ -8,6 +8,7 @@ import numpy as np
 from gpulsq import thresholds
 from gpulsq.backend.protocol import Array, Backend
 from gpulsq.operand import Index
+from gpulsq.problem import Problem
 from gpulsq.result import Method
 from gpulsq.solvers import dependence, normal, qr
 from gpulsq.solvers.dependence import take_columns, take_rows
@@ -18,27 +19,30 @@ from gpulsq.solvers.system import Moments, System
 SAMPLE_ROWS_PER_COLUMN = 4
 
 
-def numerical_rank(values: Array, cutoff: float) -> Array:
-    """The rank rule: how many singular values exceed `cutoff` times the largest."""
-    return (values > cutoff * values[:, :1]).sum(axis=1)
+def rank_floor(problem: Problem, largest: Array) -> Array:
+    """The rank rule: with unit columns, singular values up to this count as zero."""
+    noise = thresholds.factorization_noise(problem.columns) * largest
+    return problem.backend.xp.maximum(noise, problem.cutoff)
+
+
+def numerical_rank(problem: Problem, values: Array) -> Array:
+    """From the descending singular values, (m, d), for unit columns."""
+    return (values > rank_floor(problem, values[:, :1])).sum(axis=1)
+
+
+def _count_above(values: Array, share: float) -> Array:
+    """How many descending values exceed this share of the largest."""
+    return (values > share * values[:, :1]).sum(axis=1)
 
 
 def ranks(system: System, upper: Array) -> Array:
     """The ranks that `factor` would find."""
     singular_values, rcond = system.backend.singular_values, system.problem.options.rcond
-    found = numerical_rank(singular_values(upper / system.norms[:, None, :]), system.problem.cutoff)
+    found = numerical_rank(system.problem, singular_values(upper / system.norms[:, None, :]))
     if rcond is None:
         return found
-    own = numerical_rank(singular_values(upper * _relative_units(system)[:, None, :]), rcond)
+    own = _count_above(singular_values(upper * _relative_units(system)[:, None, :]), rcond)
     return system.backend.xp.minimum(found, own)
-
-
-def confirmed_cond(backend: Backend, upper: Array, rank: Array, cutoff: float) -> Array:
-    """Kappa from the SVD of finite triangles; NaN where that has another rank."""
-    xp, norms = backend.xp, backend.xp.sqrt(backend.squares(upper))[:, None, :]
-    values = backend.singular_values(upper / xp.where(norms > 0, norms, 1.0))
-    cond = xp.where(rank < upper.shape[2], xp.inf, values[:, 0] / values[:, -1])
-    return xp.where(numerical_rank(values, cutoff) == rank, cond, xp.nan)
 
 
 def _relative_units(system: System) -> Array:
@@ -52,13 +56,13 @@ def factor(system: System, upper: Array) -> Iterator[Part]:
     """Every member, from a matrix `upper` with the same A'A. There is one part for each rank."""
     backend, xp = system.backend, system.backend.xp
     _, values, rows = backend.svd(upper / system.norms[:, None, :])
-    ranks = numerical_rank(values, system.problem.cutoff)
+    ranks = numerical_rank(system.problem, values)
     rcond = system.problem.options.rcond
     if rcond is not None:
         # NumPy's meaning: the singular values of A as it stands, whatever its units.
         units = _relative_units(system)
         _, own_values, own_rows = backend.svd(upper * units[:, None, :])
-        own_ranks = numerical_rank(own_values, rcond)
+        own_ranks = _count_above(own_values, rcond)
         truncated = own_ranks < ranks
         for rank, members in _by_rank(backend, xp.where(truncated, own_ranks, -1)):
             some = system.select(members)
@@ -69,12 +73,6 @@ def factor(system: System, upper: Array) -> Iterator[Part]:
     for rank, members in _by_rank(backend, ranks):
         some, vectors = system.select(members), rows[members].conj().swapaxes(1, 2)
         yield Part(some, _of_rank(some, rank, upper[members], values[members], vectors))
-
-
-def of_full_rank(system: System, upper: Array) -> Factorization:
-    """For members that are known to have it."""
-    _, values, rows = system.backend.svd(upper / system.norms[:, None, :])
-    return _of_rank(system, system.shape[2], upper, values, rows.conj().swapaxes(1, 2))
 
 
 def _of_rank(
@@ -123,14 +121,15 @@ def factor_from_gram(system: System, gram: Gram) -> Iterator[tuple[Index, Factor
     """
     backend, xp, cutoff = system.backend, system.backend.xp, system.problem.cutoff
     values, vectors = (part[..., ::-1] for part in backend.eigh(gram.matrix))
-    ranks = numerical_rank(values, max(thresholds.GRAM_NOISE, cutoff**2))
-    clear = ranks == numerical_rank(values, 1 / thresholds.NORMAL_GAIN_LIMIT)
+    ranks = _count_above(values, max(thresholds.GRAM_NOISE, cutoff**2))
+    floor = rank_floor(system.problem, xp.sqrt(values[:, :1]))
+    clear = ranks == _count_above(values, 1 / thresholds.NORMAL_GAIN_LIMIT)
     candidate = clear & (ranks > 0) & (ranks < system.shape[2])
     sample = SAMPLE_ROWS_PER_COLUMN * system.shape[2]
     if system.shape[1] >= 64 * sample:
         # Singular values only grow with more rows, so a few rows can save a pass over all.
         rows = system.without_targets().weighted(slice(0, sample))[0] / system.norms[:, None, :]
-        seen = backend.singular_values(rows) > cutoff * xp.sqrt(values[:, :1])
+        seen = backend.singular_values(rows) > floor
         candidate &= seen.sum(axis=1) <= ranks
     for rank, members in _by_rank(backend, xp.where(candidate, ranks, -1)):
         some, own, largest = system.select(members), gram.select(members), values[members, 0]
@@ -145,11 +144,9 @@ def factor_from_gram(system: System, gram: Gram) -> Iterator[tuple[Index, Factor
         cross = xp.where(usable[:, None, None], cross * norms[:, None, :], xp.nan)
         basis, null, left_out = dependence.row_space(some, split, basics, Moments(cross, norms**2))
         factorization, usable = normal.factor_within(some, own, basis)
-        confirmed = backend.nonzero(usable & (left_out <= cutoff * xp.sqrt(largest)))
+        confirmed = backend.nonzero(usable & (left_out <= floor[members, 0]))
         if len(confirmed):
-            found = replace(
-                factorization, method=Method.SVD, cond=xp.sqrt(largest / kept), null=null
-            )
+            found = replace(factorization, cond=xp.sqrt(largest / kept), null=null)
             yield members[confirmed], found.select(confirmed)
 
 

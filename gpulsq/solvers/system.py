@@ -100,6 +100,10 @@ class System:
     def without_targets(self) -> "System":
         return self.with_targets(slice(0, 0))
 
+    def pieces(self, size: int) -> list[slice]:
+        """Runs of members that are of bounded size together, if each takes `size` numbers."""
+        return cut(self.shape[0], largest_tile(self.backend) // 4 // max(1, size))
+
     def row_runs(self, least_rows: int = LEAST_TILE_ROWS) -> list[slice]:
         _, rows, columns, targets = self.shape
         width = max(1, columns + targets)
@@ -152,6 +156,21 @@ class System:
         a = a if self.a_scale is None else a * self.a_scale[:, None, :]
         b = b if self.b_scale is None else b * self.b_scale[:, None, :]
         return Tile(a, b, weights)
+
+    def lacks_rows(self) -> Array:
+        """Which members have no row that exists. It reads no further than it must to tell."""
+        xp, (members, rows, _, _) = self.backend.xp, self.shape
+        lacking = xp.full(members, self.masked or not rows)
+        if not (self.masked and members and rows):
+            return lacking
+        design, drop = self.without_targets(), self.problem.options.missing == "drop"
+        targets = design._targets_to_read(drop)
+        for run in design.row_runs():
+            tile = self.source.read(self.members, run, targets)
+            lacking &= (row_weights(tile, drop, xp) == 0).all(axis=(1, 2))
+            if not lacking.any():
+                break
+        return lacking
 
     def kernel_tile(self, rows: slice) -> tuple[Tile, Limits]:
         """The arguments of a kernel, which zeroes the rows that do not exist by itself."""

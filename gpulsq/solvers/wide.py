@@ -55,7 +55,7 @@ def factorize(system: System) -> tuple[list[Part], Array]:
     if part := from_sums.factorize(transposed, tolerance=tolerance):
         found: Iterable[Part] = [part]
     else:
-        found = ladder.climb(*ladder.first_pass(transposed, use_gram=True), raises=False)
+        found = ladder.factorize(transposed, raises=False)
     for flipped_system, factorization, _ in found:
         members = positions(flipped_system.members, xp)
         noise = factorization.gain * spread[members] * thresholds.UNIT_ROUNDOFF**2

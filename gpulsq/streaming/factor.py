@@ -12,7 +12,7 @@ from gpulsq.backend.protocol import Array, Backend, Tile
 from gpulsq.doubled import Doubled
 from gpulsq.operand import cut
 from gpulsq.problem import Problem, working_type
-from gpulsq.solvers import auto, from_sums, normal, survey
+from gpulsq.solvers import auto, normal, survey
 from gpulsq.solvers.answer import Answer
 from gpulsq.solvers.extended import power_of_two
 from gpulsq.solvers.system import DOUBLED_KERNEL_COLUMNS, System
@@ -29,6 +29,10 @@ def find_answer(sums: Sums, problem: Problem) -> Answer:
     members, order, targets = sums.shape
     answer = Answer(problem, members, targets)
     left = _solve_compiled(sums, problem, answer)
+    short = backend.nonzero(sums.count < max(order, 1))
+    if len(short):
+        answer.forget(backend.nonzero(sums.count == 0))
+        left = left[backend.nonzero(sums.count[left] > 0)]
     reduced = copy.copy(problem)
     reduced.options = replace(problem.options, missing="propagate")
     reduced.dtype, reduced.inference = working_type(problem.dtype), True
@@ -45,10 +49,10 @@ def find_answer(sums: Sums, problem: Problem) -> Answer:
         backend.each(
             solve_run, cut(len(left), backend.piece_elements // (order + targets + 1) ** 2)
         )
-    # With fewer rows than columns, full rank is less than the factor's order.
-    wide = (sums.count < order) & (answer.rank == sums.count) & ~xp.isnan(answer.cond)
-    if wide.any():
-        answer.cond = xp.where(wide, _wide_cond(sums), answer.cond)
+    if len(short):  # with fewer rows than columns, full rank is less than the factor's order
+        full = (answer.rank == sums.count) & ~xp.isnan(answer.cond)
+        if len(wide := short[backend.nonzero(full[short])]):
+            answer.cond[wide] = _wide_cond(sums[wide])
     return answer
 
 
@@ -57,7 +61,7 @@ def _solve_compiled(sums: Sums, problem: Problem, answer: Answer) -> Array:
     backend, xp, (members, order, targets) = sums.backend, sums.backend.xp, sums.shape
     real = sums.products.high.dtype.kind == "f"
     kernels = backend.kernels(real * int(sums.count.sum()) * order) if backend is CPU else None
-    if not kernels or order > DOUBLED_KERNEL_COLUMNS:
+    if not kernels or order > DOUBLED_KERNEL_COLUMNS or problem.options.factors_rows:
         return xp.arange(members)
     wanted = problem.limits(Tile(None, None, None))
     right = (sums.scale == 1).all(axis=1)
@@ -67,7 +71,7 @@ def _solve_compiled(sums: Sums, problem: Problem, answer: Answer) -> Array:
         parts = np.zeros((2, some.shape[0], order + 1, order + targets))
         parts[:, :, :order] = some.products.high, some.products.low
         parts[:, :, order, order:] = some.squares.high, some.squares.low
-        solved = from_sums.confirmed(kernels.solve_sums(Doubled(*parts), 0, wanted), problem)
+        solved = kernels.solve_sums(Doubled(*parts), 0, wanted)
         answer.record_solved(run, slice(0, targets), solved)
         answer.record_solved_factor(run, solved)
         # At full rank, any answer from doubled sums is as good as Householder's.
@@ -83,7 +87,7 @@ def _wide_cond(sums: Sums) -> Array:
     sums, _ = _normalized(sums)
     values = backend.singular_values(_factor(backend, sums.products)[:, :, :order])
     last = values[xp.arange(len(values)), xp.clip(sums.count - 1, 0, order - 1)]
-    return xp.where(sums.count > 0, values[:, 0] / last, 1.0)
+    return values[:, 0] / last
 
 
 def _normalized(sums: Sums) -> tuple[Sums, Array]:
