@@ -6,11 +6,13 @@ thread and callers that want it on every usable core take turns, and the last on
 
 import contextvars
 import os
+import queue
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from threadpoolctl import ThreadpoolController
@@ -27,6 +29,39 @@ _cancelled: contextvars.ContextVar[threading.Event | None] = contextvars.Context
 )
 
 
+class _Pool:
+    """Daemon threads. `ThreadPoolExecutor` refuses work once the main thread has ended."""
+
+    def __init__(self) -> None:
+        self.jobs: queue.SimpleQueue[tuple[Future[None], Callable[[], None]]] = queue.SimpleQueue()
+        self.threads, self.growing = 0, threading.Lock()
+
+    def offer(self, work: Callable[[], None], count: int) -> list[Future[None]]:
+        """Have up to `count` threads run `work`, each in a copy of the caller's context."""
+        with self.growing, suppress(RuntimeError):  # at exit, Python may start no more threads
+            while self.threads < count:
+                name = f"gpulsq_{self.threads}"
+                threading.Thread(target=self._serve, name=name, daemon=True).start()
+                self.threads += 1
+        futures = [Future[None]() for _ in range(min(count, self.threads))]
+        for future in futures:
+            self.jobs.put((future, partial(contextvars.copy_context().run, work)))
+        return futures
+
+    def _serve(self) -> None:
+        while True:
+            self._run(*self.jobs.get())  # in a call, so that no job outlives its run
+
+    @staticmethod
+    def _run(future: Future[None], work: Callable[[], None]) -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                work()
+                future.set_result(None)
+            except BaseException as error:
+                future.set_exception(error)
+
+
 class _Turns:
     def __init__(self) -> None:
         self.changed = threading.Condition()
@@ -37,7 +72,7 @@ class _Turns:
         self.libraries: list[Any] | None = None
         self.saw_scipy = False
         self.workers = 1
-        self.pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="gpulsq")
+        self.pool = _Pool()
 
     def enter(self, own_threads: bool) -> int:
         with self.changed:
@@ -142,7 +177,7 @@ def each(work: Callable[[Item], Part], items: Sequence[Item]) -> list[Part]:
             except Exception as error:
                 errors[position] = error
 
-    helpers = [_turns.pool.submit(contextvars.copy_context().run, drain) for _ in range(1, workers)]
+    helpers = _turns.pool.offer(drain, workers - 1)
     try:
         contextvars.copy_context().run(drain)
         wait([helper for helper in helpers if not helper.cancel()])

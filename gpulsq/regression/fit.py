@@ -91,7 +91,7 @@ def fit(
         raise InputError("Pass groups or window, not both.")
     if min_rows is not None and window is None:
         raise InputError("min_rows applies only with window=.")
-    inputs = read_inputs(X, y, data, weights, cluster, groups, bool(intercept))
+    inputs = read_inputs(X, y, data, weights, cluster, groups, bool(intercept), missing=missing)
     plain = kind == "classical" and lags is None and groups is None and window is None
     if plain and (found := _small_fit(inputs, options, use_t, device)):
         return found

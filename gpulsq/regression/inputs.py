@@ -123,6 +123,7 @@ def read_inputs(
     groups: Any,
     intercept: bool,
     groups_name: str = "groups",
+    missing: str = "raise",
 ) -> Inputs:
     if data is None and cluster is None and groups is None:
         found = _plain_inputs(X, y, weights, intercept)

@@ -1,5 +1,6 @@
 """Least squares on rows that are each seen once."""
 
+import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
@@ -29,7 +30,7 @@ class Accumulator:
     """Takes rows in chunks, in memory that does not grow with them, and solves at any time.
 
     The answer is about as accurate as Householder QR of all the rows, with `solve`'s rank rule.
-    One accumulator is not for several threads at once: give each its own, and merge them.
+    Several threads may share one. They take turns, so their order sets the last bits.
 
     Args:
         missing: what a NaN does, as in `solve`. Under "drop", once a target has a gap of its own,
@@ -49,6 +50,7 @@ class Accumulator:
         self._plan: Plan | None = None
         self._waiting: Waiting | None = None
         self._columns, self._rows = Columns(), 0
+        self._lock = threading.RLock()
 
     @property
     def rows(self) -> int:
@@ -66,9 +68,14 @@ class Accumulator:
         The arrays are not kept, so they may be refilled. After an error nothing has changed.
         The columns of a frame are matched by name to those of the first frame.
         """
-        if self._waiting is not None and self._waiting.takes(A, b, weights):
-            self._wait(self._waiting, A, b, weights)
-            return self
+        with self._lock:
+            if self._waiting is not None and self._waiting.takes(A, b, weights):
+                self._wait(self._waiting, A, b, weights)
+            else:
+                self._check_and_add(A, b, weights)
+        return self
+
+    def _check_and_add(self, A: Any, b: Any, weights: Any) -> None:
         if b is None:
             raise InputTypeError("b is None. Give the targets of these rows, as (n,) or (n, k).")
         columns, A, b = self._columns.read(A, b, weights)
@@ -92,7 +99,6 @@ class Accumulator:
                 self._reduced, self._plan = _sum(self._reduced, found), plan
             self._rows += problem.rows
         self._form, self._columns = form, columns
-        return self
 
     def _wait(self, waiting: Waiting, A: Any, b: Any, weights: Any) -> None:
         if waiting.rows + len(A) > waiting.capacity:
@@ -119,20 +125,25 @@ class Accumulator:
                 f"An accumulator with missing={self._options.missing!r} cannot take one with "
                 f"missing={other._options.missing!r}. Give both the same."
             )
-        if other._form is not None:
-            form = other._form if self._form is None else self._form.joined(other._form)
-            columns = self._columns.joined(other._columns)
-            self._reduced = _sum(self._reduced, other._total())
-            self._form, self._columns, self._rows = form, columns, self._rows + other._rows
+        with other._lock:  # never both locks, since `other` may be merging this one
+            if other._form is None:
+                return self
+            total, columns, rows = other._total(), other._columns, other._rows
+        with self._lock:
+            form = total.form if self._form is None else self._form.joined(total.form)
+            columns = self._columns.joined(columns)
+            self._reduced = _sum(self._reduced, total)
+            self._form, self._columns, self._rows = form, columns, self._rows + rows
         return self
 
     def _total(self) -> Reduced:
         """With the rows that wait. They go on waiting, so that looking never changes a bit."""
-        if self._form is None:
-            raise InputError("This accumulator has had no chunk yet. Call update(A, b) first.")
-        total, _ = self._with_waiting()
-        assert total is not None
-        return replace(total, form=self._form)
+        with self._lock:
+            if self._form is None:
+                raise InputError("This accumulator has had no chunk yet. Call update(A, b) first.")
+            total, _ = self._with_waiting()
+            assert total is not None
+            return replace(total, form=self._form)
 
     def solve(
         self, *, method: str = "auto", ridge: float = 0.0, rcond: float | None = None
@@ -169,11 +180,12 @@ class Accumulator:
         return fitted.result(names=names, targets=targets, use_t=use_t)
 
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"format": FORMAT, "rows": self._rows}
-        state |= {"missing": self._options.missing, "precise": self._options.precise}
-        if self._form is not None:
-            state |= self._form._asdict() | self._columns._asdict()
-            state |= dict(zip(_ARRAYS, self._total().sums.on(CPU).arrays(), strict=True))
+        with self._lock:
+            state: dict[str, Any] = {"format": FORMAT, "rows": self._rows}
+            state |= {"missing": self._options.missing, "precise": self._options.precise}
+            if self._form is not None:
+                state |= self._form._asdict() | self._columns._asdict()
+                state |= dict(zip(_ARRAYS, self._total().sums.on(CPU).arrays(), strict=True))
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
