@@ -1,7 +1,7 @@
 """Products over the rows of CuPy arrays, in runs that keep the error model.
 
-cuBLAS may sum each entry of a product in one chain, and `thresholds.GRAM_ROUNDING` allows for a
-chain of 512 rows. So each run of rows is a member of a batched product, and a tree adds them up.
+cuBLAS may sum each entry of a product in one chain, and `thresholds.GRAM_ROUNDING` allows only for
+a short one. So each run of rows is a member of a batched product, and a tree adds them up.
 That also fills the card, where one long product would get a thread block per patch of its result.
 """
 
@@ -16,8 +16,9 @@ from gpulsq.backend.protocol import Array
 from gpulsq.backend.reductions import FAN_IN, split_rows, total
 from gpulsq.backend.stacked_linalg import adjoint
 
-# Short runs err half as much, and cost little more where their product has few entries.
-LONGEST_RUN, SHORT_RUN, SMALL_PRODUCT = 512, 256, 2048
+# A chain of n equal terms errs by up to n / 4 units of roundoff. The longest run, which halves the
+# partial products, can thus err by twice `GRAM_ROUNDING`.
+SHORT_RUN, LONGEST_RUN = 256, 512
 # A wide Gram matrix is formed in panels of rows, from the diagonal on, which spares up to 7/16 of
 # the work. `syrk` would spare half, but has no batched form.
 PANEL_STEP, MOST_PANELS = 256, 8
@@ -26,7 +27,7 @@ PANEL_STEP, MOST_PANELS = 256, 8
 FEW_CALLS, CALL_ELEMENTS = 8, 1 << 20
 
 
-def products_of_runs(a: Array, b: Array) -> Array:
+def products_of_runs(a: Array, b: Array, most_rows: int = LONGEST_RUN) -> Array:
     """A'B over each short run of rows: (n, d), (n, k) -> (runs, d, k). No size may be zero.
 
     It takes at most two cuBLAS calls, and no copy if each operand has one axis without gaps.
@@ -34,7 +35,7 @@ def products_of_runs(a: Array, b: Array) -> Array:
     xp = importlib.import_module("cupy")
     a, b = cublas.readable(a[None]), cublas.readable(b[None])
     (_, rows, columns), targets = a.shape, b.shape[2]
-    height = _run_height(rows, columns * targets)
+    height = _run_height(rows, most_rows)
     (a_runs, a_rest), (b_runs, b_rest) = split_rows(a, height), split_rows(b, height)
     parts = cublas.empty_for(xp, a, (math.ceil(rows / height), columns, targets))
     cublas.multiply(xp, a_runs[0], b_runs[0], parts[: rows // height])
@@ -71,7 +72,7 @@ def inner(xp: Any, a: Array, b: Array, workspace: int) -> Array:
     elif b.strides[0] == 0 and len(a) == members:
         b = b[:1]
     a, b = (cublas.readable(x.astype(dtype, copy=False)) for x in (a, b))
-    height = _run_height(rows, a.shape[2] * b.shape[2])
+    height = _run_height(rows)
     step = height * max(1, workspace // math.prod(shape))
 
     def piece(start: int) -> Array:
@@ -87,9 +88,9 @@ def squares(xp: Any, a: Array) -> Array:
     if not a.size:
         return xp.zeros((len(a), a.shape[2]), a.dtype)
     of_runs = _squares_of_runs(xp)
-    if a.shape[1] <= LONGEST_RUN:
+    if a.shape[1] <= SHORT_RUN:
         return of_runs(a[:, None])[:, 0]
-    whole, rest = split_rows(a, _run_height(a.shape[1], 1))
+    whole, rest = split_rows(a, _run_height(a.shape[1]))
     result = total(of_runs(whole))
     if rest.shape[1]:
         result += of_runs(rest[:, None])[:, 0]
@@ -106,11 +107,10 @@ def _squares_of_runs(xp: Any) -> Callable[[Array], Array]:
     return xp.fuse(squares_of_runs)
 
 
-def _run_height(rows: int, entries: int) -> int:
+def _run_height(rows: int, most: int = SHORT_RUN) -> int:
     """If possible one that leaves no rows over, and even, so that the runs stay aligned."""
-    if rows <= LONGEST_RUN:
+    if rows <= most:
         return rows
-    most = SHORT_RUN if entries <= SMALL_PRODUCT else LONGEST_RUN
     return next((height for height in range(most, most * 3 // 4, -2) if rows % height == 0), most)
 
 

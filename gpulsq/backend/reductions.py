@@ -14,8 +14,8 @@ from gpulsq.backend.protocol import Array
 # Partial sums are added this many at a time. If all are equal, that errs by up to 8 units of
 # roundoff in one chain, and by about one in the tree that a thread block makes of them.
 FAN_IN = 32
-# A thread block takes up to this many rows of a reduction that does not round.
-BLOCK_ROWS = 4096
+# A reduction that does not round takes this many rows at a time, and so few numbers in one step.
+BLOCK_ROWS, FEW_NUMBERS = 256, 4096
 
 
 def split_rows(a: Array, height: int) -> tuple[Array, Array]:
@@ -47,7 +47,7 @@ def largest(xp: Any, a: Array) -> Array:
 
 def largest_magnitude(xp: Any, a: Array, axes: tuple[int, ...]) -> Array:
     """Of each column, for the axes (1,), or of each matrix, for (1, 2). The axes are kept."""
-    if xp is np or a.size <= len(a) * BLOCK_ROWS:
+    if xp is np or a.size <= len(a) * FEW_NUMBERS:
         return xp.abs(a).max(axis=axes, keepdims=True)
     columns = largest(xp, xp.abs(a))
     return (columns if axes == (1,) else largest(xp, columns)[:, None])[:, None]

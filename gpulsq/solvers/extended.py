@@ -6,7 +6,10 @@ Each operand is cut into slices so short that their products, and any sum of the
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
+
+import numpy as np
 
 from gpulsq.backend.protocol import Array, Backend
 from gpulsq.backend.reductions import largest_magnitude
@@ -16,6 +19,13 @@ from gpulsq.doubled import Doubled, exact_sum
 def power_of_two(values: Array, xp: Array) -> Array:
     """The power of two just above each positive value, and 1 for zero."""
     return xp.ldexp(xp.ones_like(values), xp.clip(xp.frexp(values)[1], -1000, 1000))
+
+
+def plain_product(backend: Backend, a: Array, x: Array) -> Array:
+    """A x. CuPy's `matmul` would first copy an A that is not in C order."""
+    if backend.xp is np or a.dtype.kind == "c":
+        return a @ x
+    return backend.inner(a.swapaxes(1, 2), x)
 
 
 def extended_product(
@@ -99,7 +109,7 @@ class Sliced:
         self.slices = Slices.of(matrix, backend.xp, self.width, self.count, (1, 2), left_only=True)
 
     def times(self, other: Doubled) -> Doubled:
-        return self.slices.product(self._cut(other), self.backend.xp.matmul)
+        return self.slices.product(self._cut(other), partial(plain_product, self.backend))
 
     def inner(self, other: Doubled) -> Doubled:
         """The conjugate transpose times `other`."""
