@@ -127,7 +127,7 @@ class Report:
 
     def test(self, deadline):
         # These have no GPU tests, and need DuckDB, which a bare machine may lack.
-        selection = ["-k", "cupy", "--ignore-glob=*test_cli*", "--ignore=tests/test_cores.py"]
+        selection = ["-k", "cuda", "--ignore-glob=*test_cli*", "--ignore=tests/test_cores.py"]
         if self.rehearse:
             # The suite has its own run; one file shows that this step works.
             selection.append("tests/test_lstsq.py")

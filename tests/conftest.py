@@ -1,4 +1,4 @@
-"""Fixtures that run one test on NumPy, on its kernels, on the CuPy stand-in and on a card."""
+"""Fixtures that run one test on NumPy, on its kernels, and on a card or the emulator."""
 
 import functools
 import importlib
@@ -10,6 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from gpulsq.backend import cpu, devices
+from tests import emulator as emulation
 from tests import standin as cupy_standin
 
 settings.register_profile(
@@ -22,11 +23,17 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+WHY_NO_EMULATOR = "there is a real card" if emulation.has_card() else emulation.unavailable_reason()
+if not WHY_NO_EMULATOR:
+    # Now, because collecting tests can import CuPy. Only tests that ask for it find a driver.
+    emulation.install().driver_version = 0
+
 
 @dataclass(frozen=True)
 class Device:
-    name: str  # "numpy", "standin" or "cupy"
+    name: str  # "numpy" or "cuda"
     xp: Any
+    emulator: emulation.Machine | None = None  # None for NumPy and for a real card
 
     def put(self, host):
         """`host` on this device, read-only wherever that can be enforced."""
@@ -35,8 +42,8 @@ class Device:
             view.flags.writeable = False
             return view
         array = self.xp.asarray(host)
-        if self.name == "standin":
-            array.flags.writeable = False
+        if self.emulator:
+            self.emulator.protect(array)
         return array
 
     def get(self, array):
@@ -72,15 +79,35 @@ def standin(monkeypatch):
     _forget_cuda()
 
 
-@pytest.fixture(params=["numpy", "compiled", "standin", "cupy"])
+@pytest.fixture
+def emulator():
+    """Two fresh emulated cards under CuPy. Yields their counters and settings: see `Machine`."""
+    if WHY_NO_EMULATOR:
+        pytest.skip(f"runs only on the emulator: {WHY_NO_EMULATOR}")
+    machine = emulation.install()
+    machine.reset()
+    _forget_cuda()
+    yield machine
+    machine.reset()
+    machine.driver_version = 0
+    _forget_cuda()
+
+
+@pytest.fixture
+def cuda(request):
+    """The `Device` of a real card if there is one, and otherwise of an emulated one."""
+    if emulation.has_card():
+        if reason := _why_no_card():
+            pytest.skip(f"needs a GPU: {reason}")
+        return Device("cuda", importlib.import_module("cupy"))
+    if WHY_NO_EMULATOR:
+        pytest.skip(f"needs a GPU or the emulator: {WHY_NO_EMULATOR}")
+    return Device("cuda", importlib.import_module("cupy"), request.getfixturevalue("emulator"))
+
+
+@pytest.fixture(params=["numpy", "compiled", "cuda"])
 def device(request, monkeypatch):
-    if request.param == "numpy":  # the array code alone, which is also what a card runs
+    if request.param == "numpy":  # the array code alone
         monkeypatch.setattr(cpu, "KERNEL_WORK", float("inf"))
     monkeypatch.setattr(cpu, "COMPILING_WORK", 1)
-    if request.param in ("numpy", "compiled"):
-        return Device("numpy", np)
-    if request.param == "standin":
-        request.getfixturevalue("standin")
-    elif reason := _why_no_card():
-        pytest.skip(f"needs a GPU: {reason}")
-    return Device(request.param, importlib.import_module("cupy"))
+    return request.getfixturevalue("cuda") if request.param == "cuda" else Device("numpy", np)
