@@ -1,6 +1,7 @@
 """gpulsq and its peers. Each imports its library only when asked, so that any may be missing."""
 
 from dataclasses import replace
+from functools import partial
 from operator import attrgetter, itemgetter
 
 import numpy as np
@@ -8,8 +9,8 @@ import numpy as np
 from benchmarks.model import Call, Contender
 
 
-def contender(name, role="peer"):
-    return lambda prepare: Contender(name, prepare, role)
+def contender(name, role="peer", library="cupy"):
+    return lambda prepare: Contender(name, prepare, role, library=library)
 
 
 def _on_gpu(data):
@@ -38,6 +39,15 @@ def ours(function):
         return Call(lambda: solve(data.A, data.b, **options), attrgetter("x"))
 
     return Contender("gpulsq", prepare, "ours")
+
+
+def ours_from_the_host(name, role, device):
+    def prepare(data):
+        import gpulsq
+
+        return Call(lambda: gpulsq.solve(data.A, data.b, device=device), attrgetter("x"))
+
+    return Contender(name, prepare, role)
 
 
 def without_singular_members(ours):
@@ -71,26 +81,51 @@ def _weighted_stack(xp, A, b, weights):
     return A * root[..., None], xp.where(seen, b.T, 0) * root
 
 
-@contender("torch gels")
+def _arrays(data):
+    """A, b, and the weights, the labels or the rows of each window."""
+    if window := data.options.get("window"):
+        xp = namespace(data)
+        return data.A, data.b, xp.arange(len(data.A) - window + 1)[:, None] + xp.arange(window)
+    return data.A, data.b, data.options.get("weights", data.options.get("groups"))
+
+
+def _as_stacks(xp, solve, data):
+    """A function of `_arrays` that does the job with a `solve` for one problem or a stack."""
+    if _is_per_target(data):
+        return lambda A, b, weights: solve(*_weighted_stack(xp, A, b, weights)).T
+    if "groups" in data.options:
+        # All groups have one size, which spares the peers any padding.
+        count = int(data.options["groups"].max()) + 1
+
+        def by_group(A, b, labels):
+            rows = xp.argsort(labels).reshape(count, -1)
+            return solve(A[rows], b[rows])
+
+        return by_group
+    if "window" in data.options:
+
+        def by_window(A, b, rows):
+            # The first rows end no window, and are never checked.
+            return xp.concatenate([A[: rows.shape[1] - 1], solve(A[rows], b[rows])])
+
+        return by_window
+    return lambda A, b, _: solve(A, b)
+
+
+@contender("torch gels", library="torch")
 def torch_gels(data):
     import torch
-
-    A, b, weights = (
-        None if array is None else torch.from_dlpack(array)
-        for array in (data.A, data.b, data.options.get("weights"))
-    )
 
     def solve(A, b):
         vectors = b.ndim < A.ndim
         x = torch.linalg.lstsq(A, b[..., None] if vectors else b, driver="gels").solution
         return x[..., 0] if vectors else x
 
-    if _is_per_target(data):
-        return Call(lambda: solve(*_weighted_stack(torch, A, b, weights)).T)
-    return Call(lambda: solve(A, b))
+    arrays = [None if array is None else torch.from_dlpack(array) for array in _arrays(data)]
+    return Call(partial(_as_stacks(torch, solve, data), *arrays))
 
 
-@contender("jax")
+@contender("jax", library="jax")
 def jax_lstsq(data):
     import jax
 
@@ -98,21 +133,17 @@ def jax_lstsq(data):
     if not _on_gpu(data):
         jax.config.update("jax_platforms", "cpu")
     jnp = jax.numpy
-    arrays = [
-        None if array is None else (jnp.from_dlpack if _on_gpu(data) else jnp.asarray)(array)
-        for array in (data.A, data.b, data.options.get("weights"))
-    ]
+    convert = jnp.from_dlpack if _on_gpu(data) else jnp.asarray
+    arrays = [None if array is None else convert(array) for array in _arrays(data)]
 
     def one(A, b):
         return jnp.linalg.lstsq(A, b)[0]
 
-    @jax.jit
-    def solve(A, b, weights):
-        if _is_per_target(data):
-            return jax.vmap(one)(*_weighted_stack(jnp, A, b, weights)).T
+    def solve(A, b):
         return jax.vmap(one)(A, b) if A.ndim == 3 else one(A, b)
 
-    return Call(lambda: solve(*arrays).block_until_ready())
+    compiled = jax.jit(_as_stacks(jnp, solve, data))
+    return Call(lambda: compiled(*arrays).block_until_ready())
 
 
 @contender("normal equations by hand", "aside")

@@ -58,13 +58,14 @@ def many_targets(k, n, d, **options):
     return tall(n, d, k, **options)
 
 
-def dummy_trap(n, d, levels=4):
-    half, x = _normal(np, (n // 2, d)), _normal(np, d, seed=1)
+def dummy_trap(n, d, levels=4, *, xp=np):
+    half, x = _normal(xp, (n // 2, d)), _normal(xp, d, seed=1)
+    categories = np.random.default_rng(3).integers(levels, size=n // 2)
     half[:, 0] = 1
-    half[:, 1 : levels + 1] = np.eye(levels)[np.random.default_rng(3).integers(levels, size=n // 2)]
+    half[:, 1 : levels + 1] = xp.asarray(np.eye(levels)[categories])
     # This makes x orthogonal to the null vector (1, -1, ..., -1, 0, ...), and so the shortest.
     x[0] = x[1 : levels + 1].sum()
-    return _planted(half, x, _normal(np, n // 2, seed=2))
+    return _planted(half, x, _normal(xp, n // 2, seed=2), xp)
 
 
 def ill_conditioned(n, d, kappa=1e9):
@@ -128,7 +129,7 @@ def _series(n, d, trend):
     return A, b
 
 
-def groups(n, d, rows_each, *, singular=False, trend=None):
+def groups(n, d, rows_each, *, singular=False, trend=None, xp=np):
     """Unsorted labels. With a trend, each group covers a stretch of the series of its own."""
     A, b = _series(n, d, trend)
     labels = np.arange(n) // rows_each
@@ -139,16 +140,18 @@ def groups(n, d, rows_each, *, singular=False, trend=None):
     spans = (slice(i * rows_each, (i + 1) * rows_each) for i in picked)
     reference = _reference((A[span], b[span]) for span in spans)
     order = np.random.default_rng(2).permutation(n)
-    return Data(A[order], b[order], *reference, lambda x: x[picked], {"groups": labels[order]})
+    A, b, labels = (xp.asarray(array[order]) for array in (A, b, labels))
+    return Data(A, b, *reference, lambda x: x[picked], {"groups": labels})
 
 
-def windows(n, d, window, *, singular=False, trend=None):
+def windows(n, d, window, *, singular=False, trend=None, xp=np):
     A, b = _series(n, d, trend)
     if singular:
         rows = window + n // SINGULAR_EVERY
         A[:rows, -1] = A[:rows, 0]
     starts = _spread(n - window + 1)
     reference = _reference((A[i : i + window], b[i : i + window]) for i in starts)
+    A, b = xp.asarray(A), xp.asarray(b)
     return Data(A, b, *reference, lambda x: x[starts + window - 1], {"window": window})
 
 

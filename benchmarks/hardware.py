@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.measure import times, wait_until_idle
 
-PACKAGES = ("numpy", "scipy", "numba", "torch", "jax", "polars-ds")
+PACKAGES = ("numpy", "scipy", "numba", "llvmlite", "torch", "jax", "polars-ds")
 
 
 class Rates(NamedTuple):
@@ -48,17 +48,17 @@ def cpu_rates(toy=False):
     return Rates(values.nbytes / seconds, matmul)
 
 
-def gpu_rates(cupy, wait):
-    square, values = cupy.ones((4096, 4096)), cupy.ones(2**28)
-    return Rates(
-        values.nbytes / min(_warm_times(values.sum, wait)),
-        2 * len(square) ** 3 / min(_warm_times(lambda: square @ square, wait)),
-    )
+def gpu_rates(cupy, wait, toy=False):
+    """Reading counts as the faster of a sum and a copy, which moves each byte twice."""
+    budget, order, count = (0.001, 16, 2**10) if toy else (0.3, 4096, 2**27)
+    square, values = cupy.ones((order, order)), cupy.ones(count)
 
+    def least(run):
+        run()
+        return min(times(run, budget, wait))
 
-def _warm_times(run, wait):
-    run()
-    return times(run, 0.3, wait)
+    reading = min(least(values.sum), least(values.copy) / 2)
+    return Rates(values.nbytes / reading, 2 * order**3 / least(lambda: square @ square))
 
 
 def _processor():

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+import traceback
 import tracemalloc
 import warnings
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ class Outcome:
     note: str = ""
     output_bytes: int = 0
     workspace: int | None = None
+    # The traceback of a failure, or the warnings of a call that has a time.
+    details: str = ""
 
     @property
     def skipped(self):
@@ -67,7 +70,7 @@ def measure(case, contender, data, budget, wait=lambda: None):
     """The median time after one untimed run, which also gives the answer that is checked."""
     data = contender.data(data)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(record=True, action="default") as warned:
             call = contender.prepare(data)
             wait_until_idle()
             x = call.x(_timed(call.run, wait)[1])
@@ -79,5 +82,8 @@ def measure(case, contender, data, budget, wait=lambda: None):
     except Exception as failure:
         missing = isinstance(failure, ImportError) and contender.role != "ours"
         reason = f"{type(failure).__name__}: {failure}".splitlines()[0][:120]
-        return Outcome(note=f"{'skipped' if missing else 'failed'}: {reason}")
+        if missing:
+            return Outcome(note=f"skipped: {reason}")
+        return Outcome(note=f"failed: {reason}", details=traceback.format_exc())
+    outcome.details = "\n".join(dict.fromkeys(f"Warning: {each.message}" for each in warned))
     return outcome

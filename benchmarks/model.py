@@ -71,6 +71,8 @@ class Contender:
     role: Literal["ours", "peer", "aside"] = "peer"
     # Picks the data that this contender runs on and is checked against.
     data: Callable[[Data], Data] = unchanged
+    # On a GPU, contenders that need different libraries run in different processes.
+    library: str = "cupy"
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,8 @@ class Case:
     our_tolerance: float = 1e-6
     # The workspace allowed, in bytes, as a function of the size of the input.
     workspace: Callable[[int], float] | None = None
+    # On a GPU, the time allowed, as a multiple of the time to read the input once.
+    most_reads: float | None = None
 
     def sizes(self, toy=False, scale=1.0):
         first, *rest = self.toy if toy else self.shape

@@ -1,9 +1,9 @@
-"""The table of cases. Any module here adds to it by defining `CASES`, `GPU_CASES` or both."""
+"""The table of cases. Each module here adds its `CASES` to it."""
 
 import importlib
 import pkgutil
 
 
-def load(table="CASES"):
+def load():
     modules = (f"{__name__}.{module.name}" for module in pkgutil.iter_modules(__path__))
-    return [case for name in modules for case in getattr(importlib.import_module(name), table, ())]
+    return [case for name in modules for case in importlib.import_module(name).CASES]

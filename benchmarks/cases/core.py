@@ -14,7 +14,6 @@ ON_CPU = (
     by.normal_equations,
     by.pinv_times_b,
 )
-ON_GPU = (by.ours("solve"), by.cupy_lstsq, by.torch_gels, by.jax_lstsq, by.normal_equations)
 TOY, TOY_TARGETS = (2000, 12), (200, 40, 6)
 
 
@@ -68,29 +67,4 @@ CASES = [
         our_tolerance=1e-11,
     ),
     Case("small 100 x 5", data.tall, (100, 5), (100, 5), ON_CPU, flops, (Target(0.4, ("numpy",)),)),
-]
-
-GPU_CASES = [
-    Case(
-        f"{name}, {dtype}",
-        partial(build, dtype=dtype),
-        shape,
-        toy,
-        ON_GPU,
-        count,
-        (Target(10, ("cupy",)), Target(3, ("torch gels", "jax"))),
-        tolerance,
-    )
-    for name, build, shape, toy, count in [
-        ("10,000,000 x 32", data.tall, (10_000_000, 32), TOY, flops),
-        ("2,000,000 x 256", data.tall, (2_000_000, 256), TOY, flops),
-        (
-            "2000 x 100, 500,000 targets",
-            data.many_targets,
-            (500_000, 2000, 100),
-            TOY_TARGETS,
-            flops_of_many,
-        ),
-    ]
-    for dtype, tolerance in [("float32", 1e-3), ("float64", 1e-4)]
 ]

@@ -1,6 +1,5 @@
 """Many small problems: stacks, gaps and weights per target, groups and windows."""
 
-import os
 from dataclasses import replace
 from functools import partial
 
@@ -8,29 +7,7 @@ from benchmarks import contenders as by
 from benchmarks import data
 from benchmarks.model import Case, Target
 
-
-@by.contender("gpulsq, fused kernel", "aside")
-def fused_kernel(data):
-    """An aside, so that a missing compiler skips it and it never serves as a yardstick."""
-    from gpulsq.backend.kernels import cuda
-
-    if reason := cuda.missing_compiler():
-        raise ImportError(reason)
-    call = by.ours("solve").prepare(data)
-
-    def run():
-        before = os.environ.get(cuda.SWITCH, "")
-        os.environ[cuda.SWITCH] = "1"
-        try:
-            return call.run()
-        finally:
-            os.environ[cuda.SWITCH] = before
-
-    return call._replace(run=run)
-
-
 ON_STACKS = (by.ours("solve"), by.torch_gels, by.normal_equations)
-ON_GPU = (by.ours("solve"), fused_kernel, by.torch_gels, by.jax_lstsq, by.normal_equations)
 TOY_STACK, TOY_SERIES = (200, 32, 4), (6000, 4, 30)
 
 
@@ -54,8 +31,8 @@ def batch(name, build, shape, toy, contenders, flops, speedup):
     return Case(name, build, shape, toy, contenders, flops, targets, workspace=lambda _: 256e6)
 
 
-def stacked(name, shape, speedup, build=data.stack, toy=TOY_STACK, contenders=ON_STACKS):
-    return batch(name, build, shape, toy, contenders, stack_flops, speedup)
+def stacked(name, shape, speedup, build=data.stack, toy=TOY_STACK):
+    return batch(name, build, shape, toy, ON_STACKS, stack_flops, speedup)
 
 
 def singular(case):
@@ -112,18 +89,4 @@ CASES = [
     *REGULAR,
     *map(singular, REGULAR),
     *(trending(case, trend) for case in (GROUPS, WINDOWS) for trend in ("price", "time")),
-]
-
-on_gpu = partial(stacked, speedup=5, contenders=ON_GPU)
-
-GPU_CASES = [
-    on_gpu("stack 2,000,000 of 32 x 4", (2_000_000, 32, 4)),
-    on_gpu("stack 200,000 of 100 x 10", (200_000, 100, 10)),
-    on_gpu(
-        "gaps 160 x 8, 590,000 targets, 91% NaN",
-        (590_000, 160, 8),
-        build=partial(data.pixels, hidden=0.91),
-        toy=(200, 160, 4),
-    ),
-    on_gpu("weights 39 x 7, 620,000 targets", (620_000, 39, 7), build=data.voxels),
 ]

@@ -135,25 +135,3 @@ CASES = [
         (Target(2),),
     ),
 ]
-
-GPU_CASES = [
-    *(
-        Case(
-            f"fit 10,000,000 x 32, {cov}",
-            partial(one_target, cov=cov),
-            (10_000_000, 32),
-            TOY,
-            (ours("stderr"), errors_by_hand),
-            flops,
-        )
-        for cov in ("classical", "HC3", "cluster")
-    ),
-    Case(
-        "fit 300 x 20, 1,000,000 targets, t values",
-        many_targets,
-        (1_000_000, 300, 20),
-        TOY_TARGETS,
-        T_VALUES,
-        flops_of_many,
-    ),
-]

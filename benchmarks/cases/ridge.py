@@ -117,7 +117,7 @@ def _at_its_own_penalties(job):
 
 
 ours = Contender("gpulsq", _ridge_cv, "ours")
-himalaya = Contender("himalaya, 5 folds", _himalaya, "aside", _at_its_own_penalties)
+himalaya = Contender("himalaya, 5 folds", _himalaya, "aside", _at_its_own_penalties, "himalaya")
 
 
 def path_flops(k, n, d):
@@ -159,18 +159,4 @@ CASES = [
         (ours, estimator("scikit-learn", "RidgeCV", alphas=ALPHAS, alpha_per_target=True)),
         path_flops,
     ),
-]
-
-GPU_CASES = [
-    Case(
-        f"ridge_cv {n} x {d}, {k:,} targets, 20 penalties, float32",
-        partial(many_targets, dtype="float32"),
-        (k, n, d),
-        toy,
-        (ours, himalaya),
-        path_flops,
-        tolerance=1e-2,
-        our_tolerance=1e-5,
-    )
-    for k, n, d, toy in [(50_000, 2000, 300, (200, 60, 8)), (84_000, 3600, 6820, (200, 30, 50))]
 ]
