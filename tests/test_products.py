@@ -43,7 +43,7 @@ def viewed(device, view, shape, is_complex=False, seed=0):
 
 @given(
     members=st.sampled_from([1, 2, 10]),
-    rows=st.sampled_from([1, 7, 512, 513, 1000, 2563]),
+    rows=st.sampled_from([1, 7, 256, 257, 1000, 2563]),
     widths=st.tuples(st.sampled_from([1, 3]), st.sampled_from([1, 2, 5])),
     layouts=st.tuples(views, views),
     kinds=st.tuples(st.booleans(), st.booleans()),
@@ -117,3 +117,35 @@ def test_qr_of_many_rows(device, backend, shape, is_complex):
     upper = device.get(backend.qr_upper(on_a))
     assert_array_equal(upper, np.triu(upper))
     assert_allclose(upper.conj().mT @ upper, a.conj().mT @ a, rtol=0, atol=3e-13 * shape[1])
+
+
+@pytest.mark.parametrize("view", ["C", "Fortran", "part of C", "part of Fortran"])
+@pytest.mark.parametrize("rows", [1, 500, 1000, 2563])
+def test_products_of_runs_take_two_calls_at_most(emulator, cuda, view, rows):
+    (a, on_a), (b, on_b) = (viewed(cuda, view, (1, rows, width), seed=width) for width in (3, 2))
+    emulator.reset_counters()
+    parts = products.products_of_runs(on_a[0], on_b[0])
+    assert emulator.launches <= 2
+    assert len(parts) >= rows / 512
+    assert_array_equal(cuda.get(parts).sum(axis=0), a[0].T @ b[0])
+
+
+@pytest.mark.parametrize("view", ["C", "part of Fortran"])
+@pytest.mark.parametrize("shape", [(1, 20_011, 8), (1, 500, 40), (300, 100, 4)], ids=str)
+def test_products_read_their_operands_once(emulator, cuda, shape, view):
+    a, on_a = viewed(cuda, view, shape)
+    backend = devices.backend_of(on_a)
+    for product in (lambda: backend.inner(on_a, on_a[:, :, :1]), lambda: backend.squares(on_a)):
+        emulator.reset_counters()
+        product()
+        assert emulator.traffic < 2.2 * a.nbytes  # a copy would make it three times
+        assert emulator.launches <= 8
+
+
+def test_the_largest_entry_is_found_by_many_thread_blocks(emulator, cuda):
+    a = cuda.put(whole_numbers((1, 100_000, 2)))
+    emulator.reset_counters()
+    reductions.largest_magnitude(cuda.xp, a, (1, 2))
+    heavy = [launch for launch in emulator.history if launch.traffic > a.nbytes / 2]
+    assert heavy
+    assert all(launch.grid[0] >= 16 for launch in heavy)
