@@ -18,12 +18,16 @@ from gpulsq.errors import DeviceError, InputTypeError
 if TYPE_CHECKING:
     from gpulsq.backend.cuda import CudaBackend
 
-# Whether host input repays its transfer. These are cautious guesses, not measurements. The choice
-# ignores whether CuPy is loaded already, so that the same call always gives the same bits.
-CORE_FLOPS_PER_SECOND = 3e10
+# Whether host input repays its transfer. Operations are counted as in a general product, 2 n d².
+# The choice ignores whether CuPy is loaded already, so that the same call gives the same bits.
+# The kernels' best rate in docs/benchmarks.md, on 200,000 x 200. Narrow problems run at a lower
+# one, being bound by memory, but reading them is then faster still than any upload.
+CORE_FLOPS_PER_SECOND = 1.6e11
+# The rest are cautious guesses, which the GPU report can check.
 UPLOAD_BYTES_PER_SECOND = 5e9
-LEAST_CPU_SECONDS = 1.0  # a first call must load CuPy and its kernels
-LEAST_CPU_TO_UPLOAD_RATIO = 2.0
+MULTIPROCESSOR_FLOAT32_FLOPS_PER_SECOND = 1.5e11  # 64 lanes at 1.2 GHz, which few cards are below
+START_SECONDS = 2.0  # a first call must load CuPy and its kernels
+LEAST_SPEEDUP = 2.0
 
 DLPACK_HOST = (1, 3)  # ordinary and pinned memory
 DLPACK_CUDA = (2, 13)  # device and managed memory
@@ -65,9 +69,7 @@ def choose_backend(arrays: Mapping[str, Array], device: str | None, flops: float
         return cuda_backend(home)
     if device := os.environ.get("GPULSQ_DEVICE"):
         return _requested(device, "GPULSQ_DEVICE", None)
-    if _repays_transfer(arrays, flops) and cuda_unavailable_reason() is None:
-        return _requested("cuda", "device", None)
-    return CPU
+    return _requested("cuda", "device", None) if _repays_transfer(arrays, flops) else CPU
 
 
 def deliver(result: Array, backend: Backend, like: Array) -> Array:
@@ -85,8 +87,9 @@ def backend_of(array: Array) -> Backend:
 
 
 def default_device() -> str:
-    """Where a large job on NumPy input would run: "cpu", or "cuda:0 (the card's name)"."""
-    backend = choose_backend({}, None, float("inf"))
+    """Where NumPy input goes if that repays the transfer: "cpu", or "cuda:0 (the card's name)"."""
+    device = os.environ.get("GPULSQ_DEVICE") or ("cpu" if cuda_unavailable_reason() else "cuda")
+    backend = _requested(device, "GPULSQ_DEVICE", None)
     if backend is CPU:
         return "cpu"
     return f"{backend.name} ({cuda_backend(int(backend.name.partition(':')[2])).card})"
@@ -201,8 +204,25 @@ def _requested(device: Any, setting: str, home: int | None) -> Backend:
 
 
 def _repays_transfer(arrays: Mapping[str, Array], flops: float) -> bool:
-    if flops < LEAST_CPU_SECONDS * CORE_FLOPS_PER_SECOND:
+    """Whether there is a card, and the job would end sooner there. Few jobs need CuPy to tell."""
+    if flops < START_SECONDS * CORE_FLOPS_PER_SECOND:
         return False
     on_cpu = flops / (CORE_FLOPS_PER_SECOND * usable_cores())
     upload = sum(array.nbytes for array in arrays.values()) / UPLOAD_BYTES_PER_SECOND
-    return on_cpu >= max(LEAST_CPU_SECONDS, LEAST_CPU_TO_UPLOAD_RATIO * upload)
+    allowed = (on_cpu - START_SECONDS) / LEAST_SPEEDUP - upload
+    if allowed <= 0 or cuda_unavailable_reason():
+        return False
+    return flops / _float64_flops_per_second() <= allowed
+
+
+def _float64_flops_per_second() -> float:
+    """Of the current card. On a workstation's, that is 1/32 or 1/64 of the float32 rate."""
+    runtime = sys.modules["cupy"].cuda.runtime
+    multiprocessors, slowdown = (
+        runtime.deviceGetAttribute(attribute, runtime.getDevice())
+        for attribute in (
+            runtime.cudaDevAttrMultiProcessorCount,
+            runtime.cudaDevAttrSingleToDoublePrecisionPerfRatio,
+        )
+    )
+    return multiprocessors * MULTIPROCESSOR_FLOAT32_FLOPS_PER_SECOND / max(1, slowdown)
