@@ -29,14 +29,18 @@ def _arguments(pattern, rehearse):
 class Tally:
     def __init__(self, document):
         self.document, self.count, self.outcomes = document, 0, {}
-        self.reasons = collections.Counter()
+        self.reasons, self.files = collections.Counter(), set()
 
     def add(self, name, outcome, text, whole_file):
+        if name in self.files:  # each process reports a file that it cannot collect
+            return
         if outcome == "failed":
             self.document.fail(name, text)
         elif outcome == "skipped":
             self.reasons[f"{name}: {text}" if whole_file else text] += 1
-        if not whole_file:
+        if whole_file:
+            self.files.add(name)
+        else:
             self.outcomes[name] = outcome
             if len(self.outcomes) % 200 == 0:
                 self.document.say(self.totals())
