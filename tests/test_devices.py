@@ -43,15 +43,6 @@ class Tensor:
         self.__dlpack_device__ = (lambda: place) if place else array.__dlpack_device__
 
 
-def test_host_input_goes_to_the_gpu_only_when_that_repays(cupy):
-    assert chosen() == "cpu"
-    assert chosen(flops=HUGE_FLOPS) == "cuda:0"
-    mostly_bytes = {"A": np.broadcast_to(0.0, (int(HUGE_FLOPS), 1))}
-    assert chosen(mostly_bytes, flops=HUGE_FLOPS) == "cpu"
-    with cupy.cuda.Device(1):
-        assert chosen(flops=HUGE_FLOPS) == chosen(device="cuda") == "cuda:1"
-
-
 def test_without_a_card_a_large_job_stays_on_the_cpu(standin, cupy):
     standin.device_count = 0
     assert chosen(flops=HUGE_FLOPS) == devices.default_device() == "cpu"

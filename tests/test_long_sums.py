@@ -57,7 +57,11 @@ def test_sums_over_many_tiles(backend):
 
 def test_qr_sees_that_constant_columns_are_dependent(cuda, backend):
     upper = cuda.get(backend.qr_upper(repeated(cuda, LEVELS[:2], 1, 200_001)))[0]
-    assert abs(upper[1, 1]) <= thresholds.rank_cutoff(2, 0.0) * abs(upper[0, 1])
+    assert abs(upper[1, 1]) <= thresholds.GRAM_ROUNDING * abs(upper[0, 1])
+    if cuda.emulator:  # its QR does not sum in one chain, so see that no call has many rows
+        most = 2 * 512 * LEVELS[:2].nbytes  # read and written
+        calls = [launch for launch in cuda.emulator.history if "geqrf" in launch.name]
+        assert 0 < max(launch.traffic for launch in calls) <= most
 
 
 @pytest.mark.usefixtures("backend")

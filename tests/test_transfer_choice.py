@@ -42,6 +42,12 @@ def test_a_wide_problem_moves_once_it_repays_loading_cupy(chosen):
     assert chosen(200_000, 4000, DATA_CENTRE, 2) == "cuda:0"
 
 
+def test_it_moves_to_the_current_card(chosen):
+    with importlib.import_module("cupy").cuda.Device(1):
+        assert chosen(200_000, 4000, DATA_CENTRE, 2) == "cuda:1"
+        assert devices.choose_backend({}, "cuda", 0.0).name == "cuda:1"
+
+
 def test_more_cores_keep_more_on_the_cpu(chosen):
     assert chosen(1_000_000, 10_000, DATA_CENTRE, 8) == "cuda:0"
     assert chosen(1_000_000, 10_000, DATA_CENTRE, 128) == "cpu"
