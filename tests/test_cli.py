@@ -7,15 +7,15 @@ import signal
 import subprocess
 import sys
 
-import duckdb
 import numpy as np
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 import statsmodels.api as sm
 from matplotlib import pyplot
 
 from gpulsq.backend import cpu
-from gpulsq.cli import dataset, engine, fit, main, memory, plot, report
+from gpulsq.cli import dataset, fit, main, memory, plot, report
 from gpulsq.cli.messages import Exit
 
 
@@ -76,6 +76,17 @@ def test_covariances(capsys, data):
     assert_same(fitted(capsys, "--cov", "HAC", "--lags", "3")["y"], expected)
 
 
+@pytest.mark.parametrize("flags", [[], ["--no-t"]])
+def test_robust_errors_use_t_by_default(capsys, data, flags):
+    for options, keywords in (
+        (["--cluster", "firm"], {"cov_type": "cluster", "cov_kwds": {"groups": data.firm}}),
+        (["--cov", "HC1"], {"cov_type": "HC1"}),
+    ):
+        expected = reference(data, use_t=not flags, **keywords).pvalues
+        found = fitted(capsys, *options, *flags)["y"]["pvalues"]
+        np.testing.assert_allclose(list(found.values()), expected, rtol=1e-8)
+
+
 def test_labels_are_text(capsys, data):
     found = fitted(capsys, "-g", "g")["y"]["groups"]
     assert list(found) == ["007", "7", "=1+1", "NA"]
@@ -132,9 +143,10 @@ def test_output_files(data):
     with open("out.csv", newline="") as file:
         rows = list(csv.DictReader(file))
     assert {"'@SUM(1)", "'=1+1", "007"} <= {cell for row in rows for cell in row.values()}
-    exact = duckdb.execute("SELECT term, coef FROM read_parquet(?)", ["it's.parquet"]).fetchall()
-    assert exact[1][0] == "@SUM(1)"
-    assert [coef for _, coef in exact] == [float(row["coef"]) for row in rows]
+    exact = pq.read_table("it's.parquet").to_pydict()
+    assert exact["term"][1] == "@SUM(1)"
+    assert exact["coef"] == [float(row["coef"]) for row in rows]
+    assert exact["estimable"] == [True] * len(rows)
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch, capsys):
@@ -220,7 +232,7 @@ def test_a_signal_during_a_query_leaves_no_traceback_and_no_file(monkeypatch, ca
         path.write_text("half")
         try:
             signal.raise_signal(number)
-        except BaseException as error:  # as DuckDB does
+        except BaseException as error:  # as a library may
             raise RuntimeError("Query interrupted") from error
 
     monkeypatch.setattr(report, "write_table", interrupted)
@@ -240,29 +252,10 @@ def test_stdout_may_be_closed(monkeypatch):
     assert main([*FIT, "-o", "out.csv"]) == 0
 
 
-@pytest.mark.parametrize(("numbers", "labels"), [(2, 3), (3, 1), (7, 2), (300, 0)])
-def test_rows_that_a_batch_cuts_are_joined_again(numbers, labels):
-    rows = 300_000 // numbers
-    found = list(
-        engine.stream(
-            engine.connect(),
-            [f"(range * {numbers} + {at})::DOUBLE" for at in range(numbers)],
-            [f"'é{at} ' || range" for at in range(labels)],
-            f"range({rows})",
-            {},
-            skip=5,
-        )
-    )
-    assert len(found) > 1
-    cells = np.concatenate([part.numbers.ravel() for part in found])
-    np.testing.assert_array_equal(cells, np.arange(5 * numbers, rows * numbers))
-    for at in range(labels):
-        texts = [text for part in found for text in part.labels[at]]
-        assert texts == [f"é{at} {row}" for row in range(5, rows)]
-
-
 def test_the_command_runs_without_numba(request):
-    duckdb.connect().execute("COPY (SELECT sin(range) a, range y FROM range(1000000)) TO 'm.csv'")
+    pd.DataFrame({"a": np.arange(1_000_000) % 97, "y": range(1_000_000)}).to_csv(
+        "m.csv", index=False
+    )
     np.save("m.npy", np.random.default_rng(0).normal(size=(500_000, 2)))
     for command in ("fit m.csv -t y", "solve m.npy m.npy -o x.npy"):
         script = (
@@ -276,16 +269,21 @@ def test_the_command_runs_without_numba(request):
         assert done.returncode == 0, done.stderr
 
 
-def test_the_plain_install_is_enough(request):
+def test_the_plain_install_is_enough(request, data):
+    """Nor is pandas imported where it is installed: that would double the time to start."""
+    data.loc[3, ["a", "g"]] = None
+    data.assign(b=data.b.astype(str), day=pd.Timestamp(2024, 1, 31)).to_parquet("data.parquet")
+    data.assign(day="x").to_csv("data.csv", index=False, na_rep="n/a")
     script = (
-        "import runpy, sys;"
-        "sys.modules.update(dict.fromkeys(['pandas', 'pyarrow', 'polars', 'matplotlib', 'numba']));"
-        "runpy.run_module('gpulsq', run_name='__main__')"
+        "import sys; from gpulsq.cli import main; code = main();"
+        "assert not {'pandas', 'polars', 'matplotlib', 'numba', 'duckdb'} & set(sys.modules);"
+        "sys.exit(code)"
     )
+    options = "-t y -f a,b --json -g g --cluster firm,day --missing drop --na=-9 -o out.parquet"
     done = subprocess.run(
-        [sys.executable, "-c", script, *FIT, "--json", "-g", "g", "-o", "out.parquet"],
+        [sys.executable, "-c", script, "fit", "data.csv", "data.parquet", *options.split()],
         env=os.environ | {"PYTHONPATH": str(request.config.rootpath)},
         capture_output=True,
     )
-    assert (done.returncode, done.stderr) == (0, b"")
+    assert done.returncode == 0, done.stderr
     assert "y" in json.loads(done.stdout)

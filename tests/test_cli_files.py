@@ -9,32 +9,15 @@ import duckdb
 import numpy as np
 import pytest
 
-from gpulsq.backend import cpu
-from gpulsq.cli import engine, header, main, tables
+from gpulsq.cli import header, main
+from gpulsq.cli import text as text_files
 from gpulsq.cli.messages import Exit
+from gpulsq.cli.notation import Notation
+from tests.commands import CLEAN, ROWS, run
 
-ROWS = "1,0.5,2.25\n2,-1.5,3\n3,1234.5,8\n4,2,-1\n5,7.25,4.5\n"
-CLEAN = "a,b,y\n" + ROWS
+__all__ = ["run"]  # a fixture
+
 GERMAN = CLEAN.replace(",", ";").replace(".", ",")
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    """Fits y on some files. Gives the statistics, or the exit code and the message."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(cpu, "KERNEL_WORK", cpu.KERNEL_WORK)  # the command changes it
-
-    def run(content, *options, name=None):
-        zipped = isinstance(content, bytes) and content.startswith(b"\x1f\x8b")
-        name = name or "data.csv" + ".gz" * zipped
-        if content is not None:
-            Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        code = main(["fit", name, "-t", "y", "--json", *options])
-        out, run.err = capsys.readouterr()
-        assert bool(out) == (code == 0)
-        return (code, run.err) if code else json.loads(out)["y"]
-
-    return run
 
 
 def parquet(name, query):
@@ -62,6 +45,13 @@ SAME = {
     "separator at the end": (CLEAN.replace("\n", ",\n"),),
     "separator at the rows' end": ("a,b,y\n" + ROWS.replace("\n", ",\n"),),
     "quoted": ('"' + CLEAN.rstrip().replace(",", '","').replace("\n", '"\n"') + '"',),
+    "spaces around quotes": (
+        '"' + CLEAN.rstrip().replace(",", '" , "').replace("\n", '" \n"') + '"',
+    ),
+    "quotes in a title": ('"Big" sales\n' + CLEAN,),
+    "inches": ("a,b,y,n\n" + ROWS.replace("\n", ',5" nail\n'), "-x", "n"),
+    "NUL": ("n,a,b,y\n" + "".join(f"x\0,{row}\n" for row in ROWS.split()), "-x", "n"),
+    "infinite marker": (CLEAN + "1,inf,1\n", "--missing=drop", "--na=inf"),
     "minus sign": (CLEAN.replace("-", "\N{MINUS SIGN}"),),
     "gzip": (gzip.compress(CLEAN.encode()),),
     "UTF-16": (CLEAN.encode("utf-16"), "--encoding", "utf-16"),
@@ -115,7 +105,19 @@ REFUSED = {
     "open quote": ("quote", 'a,y,n\n1,2,x\n2,3,"x\n3,5,x\n', "-x", "n"),
     "cut gzip": ("cut short", gzip.compress(CLEAN.encode())[:-9]),
     "twins": ("2 columns named 'a'", "a,a,y\n" + ROWS),
-    "unnamed": ("column 1 has no name", ",b,y\n" + ROWS),
+    "unnamed": ("column 2 has no name", "a,,y\n" + ROWS),
+    "unnamed measurements": ("column 1 has no name", ",y\n0.5,1\n1.5,2\n2,4\n"),
+    "row of units": ("only gives units", "a,b,y\nkg,m,s\n" + ROWS),
+    "brackets": ("minus sign first", CLEAN + "1,(2.5),1\n"),
+    "currency": ("currency", CLEAN + "1,€2.5,1\n"),
+    "open quote in the header": (
+        "line 1 has a quote",
+        'a,y,"n\n1,2,x\n2,3,"x"\n3,5,x\n',
+        "-f",
+        "a",
+    ),
+    "text after a quote": ("line 7 has a quote", CLEAN + '"1"2,1,1\n'),
+    "byte-order mark in a row": ("column 'a' has", "a,b,y\n\ufeff" + ROWS),
     "Latin-1": ("--encoding", ("é" + CLEAN).encode("latin-1")),
 }
 
@@ -152,7 +154,8 @@ def test_an_open_quote_never_swallows_rows(run, pack, before, row):
 
 
 def test_what_is_left_out_is_told(run):
-    run("Title\n" + CLEAN + "1,,1\n", "--missing", "drop")
+    run("Title\n" + CLEAN + "1,,1\n,,\n\n", "--missing", "drop")
+    assert "skipped 1 row(s) of empty cells" in run.err
     assert "skipped 1 line" in run.err
     assert "'b' is missing in 1 of 6 rows" in run.err
 
@@ -251,12 +254,6 @@ def test_only_local_files_are_read(run, name):
     assert run(None, name=name)[0] == Exit.FILE
 
 
-def test_duckdb_fetches_no_extensions():
-    for setting in ("autoinstall_known_extensions", "autoload_known_extensions"):
-        query = "SELECT current_setting($name)"
-        assert engine.rows(engine.connect(), query, {"name": setting}) == [(False,)]
-
-
 def test_parquet(run):
     expected = run(CLEAN)
     parquet(
@@ -313,31 +310,13 @@ def test_presuming_numbers_from_the_first_rows_changes_nothing(run, monkeypatch,
     content = f"a_1,b,y,n\n{plain}{row}\n{plain}".replace("\n", ending)
     options = ("-x", "n", "--missing", "drop", "--na=-99", "--cov", "HC1")
     presumed = run(content, *options), run.err
-    monkeypatch.setattr(tables, "are_numbers", lambda cells: False)
+    monkeypatch.setattr(text_files, "are_plain", lambda cells: False)
     assert presumed == (run(content, *options), run.err)
 
 
 def test_plain_numbers_are_not_read_as_text(run, monkeypatch):
-    monkeypatch.delattr(tables.Notation, "from_text")
-    assert run(CLEAN.replace("a", "a_1"))["nobs"] == 5
-
-
-def _with_row_past_byte_8_000_000(cell):
-    """That is where the last of DuckDB's threads starts."""
-    rows = [f"{at % 7:031},{at % 5:031}\n".encode() for at in range(127_000)]
-    rows[125_000] = cell.ljust(31) + rows[0][31:]
-    return b"a,y\n" + b"".join(rows)
-
-
-def test_a_gap_where_a_thread_starts_loses_no_rows(run):
-    assert run(_with_row_past_byte_8_000_000(b"NA"), "--missing", "drop")["nobs"] == 126_999
-
-
-@pytest.mark.parametrize(("cell", "says"), [(b"1,2,3", "line 125002 has more"), (b"\xff", "utf-8")])
-def test_a_bad_row_where_a_thread_starts_is_an_error(run, cell, says):
-    code, message = run(_with_row_past_byte_8_000_000(cell))
-    assert code == Exit.DATA
-    assert says in message
+    monkeypatch.delattr(Notation, "numbers")
+    assert run(CLEAN + "NA,1,1\n", "--missing", "drop")["nobs"] == 5
 
 
 def test_bad_bytes_in_an_unused_column_are_an_error(run):

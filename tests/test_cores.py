@@ -7,7 +7,7 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 from gpulsq.backend import cores, threads
-from gpulsq.cli import engine, memory
+from gpulsq.cli import memory, workers
 
 
 @pytest.fixture
@@ -63,12 +63,12 @@ def test_the_blas_keeps_to_the_quota_and_is_restored(cgroup):
             assert counts() <= {asked}
 
 
-def test_the_pool_and_duckdb_keep_to_the_quota(cgroup):
+def test_the_pool_and_the_reader_keep_to_the_quota(cgroup):
     cgroup("0::/", {"cpu.max": "100000 100000"})
     with threads.turn(own_threads=True):
         used = threads.each(lambda _: threading.get_ident(), range(1000))
     assert set(used) == {threading.get_ident()}
-    assert engine.rows(engine.connect(), "SELECT current_setting('threads')") == [(1,)]
+    assert len(set(workers.in_order(lambda _: threading.get_ident(), range(1000), 4))) == 1
 
 
 @pytest.mark.parametrize(

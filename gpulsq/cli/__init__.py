@@ -85,5 +85,5 @@ def _stopping_cleanly() -> Iterator[None]:
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
-        if received:  # whatever was raised: DuckDB turns an interrupt into errors of its own
+        if received:  # whatever was raised: a library may turn an interrupt into its own error
             sys.exit(128 + received[0])

@@ -1,7 +1,9 @@
 """The command's options."""
 
 import argparse
+import codecs
 import functools
+import io
 import math
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,6 @@ from gpulsq import __version__
 from gpulsq.options import METHODS, MISSING
 
 COVARIANCES = ("classical", "HC0", "HC1", "HC2", "HC3", "HAC")
-ENCODINGS = ("utf-8", "utf-16", "latin-1")  # those that DuckDB reads without an extension
 MOST_DIGITS = 18  # of a 64-bit integer
 CHARACTER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 
@@ -61,22 +62,29 @@ def _fit(command: argparse.ArgumentParser) -> None:
     add("--no-intercept", dest="intercept", action="store_false", help="fit no constant term")
     add("--cov", type=_covariance, choices=COVARIANCES, help="default: classical")
     add("--lags", type=_count, metavar="N", help="for --cov HAC")
+    add(
+        "--no-t",
+        dest="use_t",
+        action="store_false",
+        default=None,
+        help="take p-values and intervals from the normal law (default: Student's t)",
+    )
     add("--ridge", type=_amount, default=0.0, metavar="X", help="penalty on all but the intercept")
     add("--missing", choices=("raise", "drop"), default="raise", help="default: raise")
+    add("--rows", type=_some, metavar="N", help="read only the first N rows of each file")
     add("--keep-totals", action="store_true", help="rows that look like totals are data")
     add("--exact-labels", action="store_true", help="labels such as North and north differ")
     add("--device", help="cpu, cuda or cuda:N")
 
     add = command.add_argument_group("text files").add_argument
-    add(
-        "--separator", "--sep", type=_character, metavar="C", help="default: , ; tab or |, as found"
-    )
+    add("--separator", "--sep", type=_character, metavar="C", help="default: , ; tab | or spaces")
     add("--decimal", choices=(".", ","), metavar="C", help="the decimal mark: . (default) or ,")
     add("--thousands", type=_character, choices=list(",.' "), metavar="C", help=", . ' or space")
     add("--na", action="append", default=[], metavar="TEXT", help="another mark of a missing value")
     add("--skip", type=_count, metavar="N", help="rows above the header (default: as found)")
     add("--no-header", dest="header", action="store_false", help="name columns column1, column2...")
-    add("--encoding", type=str.lower, choices=ENCODINGS, default="utf-8", help="default: utf-8")
+    add("--row-names", action="store_true", help="the first column only names the rows")
+    add("--encoding", type=_encoding, default="utf-8", help="such as cp1252 (default: utf-8)")
 
     add = command.add_argument_group("output").add_argument
     add("--json", action="store_true", help="print JSON in place of the summary")
@@ -117,6 +125,22 @@ def _count(text: str) -> int:
     if not text.isdecimal() or len(text) > MOST_DIGITS:
         raise argparse.ArgumentTypeError(f"give a whole number, zero or more, not {text!r}")
     return int(text)
+
+
+def _some(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"give a whole number, one or more, not {text!r}")
+    return _count(text)
+
+
+def _encoding(text: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), text)  # which refuses codecs that are not for text
+        return codecs.lookup(text).name
+    except (LookupError, ValueError):
+        raise argparse.ArgumentTypeError(
+            f"give one of Python's text encodings, such as cp1252 or utf-16, not {text!r}"
+        ) from None
 
 
 def _amount(text: str) -> float:

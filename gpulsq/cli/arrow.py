@@ -1,112 +1,63 @@
-"""Batches of an Arrow C stream as NumPy arrays.
+"""Arrow arrays to and from NumPy, by way of their buffers.
 
-DuckDB's only streaming output that needs neither pandas nor pyarrow is this interface, whose layout
-is frozen. Only what our own queries select is understood: doubles and text.
+pyarrow's own conversions, and its functions when given a Python value, import pandas if that is
+installed, which takes longer than a small file's whole fit.
 """
 
-from collections.abc import Iterator
-from ctypes import (
-    CFUNCTYPE,
-    POINTER,
-    PYFUNCTYPE,
-    Structure,
-    addressof,
-    c_char,
-    c_char_p,
-    c_int,
-    c_int64,
-    c_void_p,
-    py_object,
-    pythonapi,
-)
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 
-class StreamError(Exception):
-    """The producer failed part of the way through. The message is its own."""
+def to_numpy(array: pa.Array) -> np.ndarray:
+    """Numbers or booleans, of which none is null."""
+    if pa.types.is_boolean(array.type):
+        return to_numpy(array.cast(pa.uint8())).view(bool)
+    return np.from_dlpack(array)
 
 
-class _Array(Structure):
-    pass
+def to_floats(array: pa.Array) -> np.ndarray:
+    """Numbers, or text that is plainly numbers, as float64 with NaN for null."""
+    floats = array if array.type == pa.float64() else array.cast(pa.float64(), safe=False)
+    if floats.null_count:
+        floats = pc.coalesce(floats, from_numpy(np.array([np.nan]))[0])
+    return to_numpy(floats)
 
 
-_Array._fields_ = [
-    *((name, c_int64) for name in ("length", "null_count", "offset", "n_buffers", "n_children")),
-    ("buffers", POINTER(c_void_p)),
-    ("children", POINTER(POINTER(_Array))),
-    ("dictionary", c_void_p),
-    ("release", CFUNCTYPE(None, c_void_p)),
-    ("private_data", c_void_p),
-]
+def from_numpy(values: np.ndarray) -> pa.Array:
+    if values.dtype.kind in "OU":
+        return from_texts(values.tolist())
+    if values.dtype == bool:
+        return from_numpy(values.view(np.uint8)).cast(pa.bool_())
+    buffers = [None, pa.py_buffer(np.ascontiguousarray(values))]
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
 
 
-class _Stream(Structure):
-    _fields_ = (
-        ("get_schema", c_void_p),
-        ("get_next", CFUNCTYPE(c_int, c_void_p, c_void_p)),
-        ("get_last_error", CFUNCTYPE(c_char_p, c_void_p)),
-        ("release", CFUNCTYPE(None, c_void_p)),
-        ("private_data", c_void_p),
-    )
+def from_texts(texts: Sequence[str]) -> pa.Array:
+    encoded = list(map(str.encode, texts))
+    ends = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+    buffers = [None, pa.py_buffer(ends), pa.py_buffer(b"".join(encoded))]
+    return pa.Array.from_buffers(pa.string(), len(encoded), buffers)
 
 
-_open_capsule = PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", pythonapi))
+def is_blank(texts: pa.Array) -> np.ndarray:
+    return to_numpy(pc.binary_length(pc.utf8_trim_whitespace(texts))) == 0
 
 
-class Batch:
-    """Some rows. It, and any view that it gave, is valid only until the next batch is asked for."""
-
-    def __init__(self, array: _Array) -> None:
-        self._array = array
-        self.rows: int = array.length
-
-    def numbers(self, position: int) -> np.ndarray:
-        """A DOUBLE column, with NaN for NULL."""
-        column, start = self._column(position)
-        values = _view(column.buffers[1], np.float64, start + self.rows)[start:]
-        if not column.null_count or not column.buffers[0]:
-            return values
-        bits = _view(column.buffers[0], np.uint8, (start + self.rows + 7) // 8)
-        present = np.unpackbits(bits, bitorder="little")[start : start + self.rows]
-        return np.where(present, values, np.nan)
-
-    def texts(self, position: int, first: int, step: int) -> list[str]:
-        """Every `step`th cell of a VARCHAR column. None of them may be NULL."""
-        column, start = self._column(position)
-        ends = _view(column.buffers[1], np.int32, start + self.rows + 1)[start:]
-        data = _view(column.buffers[2], np.uint8, int(ends[-1])).tobytes()
-        spans = zip(ends[first:-1:step].tolist(), ends[first + 1 :: step].tolist(), strict=True)
-        return [data[begin:end].decode() for begin, end in spans]
-
-    def _column(self, position: int) -> tuple[_Array, int]:
-        column = self._array.children[position].contents
-        return column, column.offset + self._array.offset
+def is_among(texts: pa.Array, choices: Sequence[str]) -> np.ndarray:
+    return to_numpy(pc.is_in(texts, value_set=from_texts(choices)))
 
 
-def batches(capsule: Any) -> Iterator[Batch]:
-    """The batches of a stream in the PyCapsule that `__arrow_c_stream__` returns."""
-    address = _open_capsule(capsule, b"arrow_array_stream")
-    stream = _Stream.from_address(address)
-    try:
-        while True:
-            array = _Array()
-            if stream.get_next(address, addressof(array)):
-                raise StreamError((stream.get_last_error(address) or b"").decode(errors="replace"))
-            if not array.release:
-                return
-            try:
-                if array.length:
-                    yield Batch(array)
-            finally:
-                array.release(addressof(array))
-    finally:
-        stream.release(address)
+def matches(texts: pa.Array, pattern: str) -> np.ndarray:
+    """Which cells the regular expression matches in full."""
+    return to_numpy(pc.match_substring_regex(texts, f"^(?:{pattern})$"))
 
 
-def _view(address: int | None, dtype: type[np.generic], count: int) -> np.ndarray:
-    if not address or not count:
-        return np.empty(0, dtype)
-    memory = (c_char * (count * np.dtype(dtype).itemsize)).from_address(address)
-    return np.frombuffer(memoryview(memory), dtype)
+def selected(array: pa.Array, chosen: np.ndarray) -> pa.Array:
+    return array.filter(from_numpy(chosen))
+
+
+def without_nulls(texts: pa.Array) -> pa.Array:
+    return pc.coalesce(texts, from_texts([""])[0])

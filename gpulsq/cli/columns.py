@@ -66,6 +66,7 @@ def resolve(asked: Roles, tables: Sequence[Table], intercept: bool) -> Roles:
             raise _unknown(first, name)
     if asked.features is None:
         taken = {"", *roles.numbers, *roles.labels, *roles.excluded}
+        taken |= {table.names[0] for table in tables if table.row_names}
         features = [name for name in first.names if name not in taken]
         roles = replace(roles, features=features)
         if index := next(filter(ROW_NUMBERS.fullmatch, features), None):

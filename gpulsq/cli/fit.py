@@ -6,26 +6,29 @@ import itertools
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from gpulsq.backend.cpu import expect_one_job
 from gpulsq.backend.devices import choose_backend
-from gpulsq.cli import engine, memory, paths, report
+from gpulsq.cli import memory, paths, report
 from gpulsq.cli.columns import Roles, resolve, split_names
 from gpulsq.cli.dataset import Dataset
-from gpulsq.cli.header import Dialect, tidy
+from gpulsq.cli.header import tidy
 from gpulsq.cli.messages import CommandError, Exit, note, quoted
 from gpulsq.cli.notation import Notation
 from gpulsq.cli.plot import Sample
-from gpulsq.cli.tables import open_table
+from gpulsq.cli.scan import Rows, Rules
+from gpulsq.cli.tables import Reading, Table
+from gpulsq.cli.text import TextTable
 from gpulsq.regression.results import Fit
 from gpulsq.streaming.chunks import Chunk, fit_chunks
 
 PROGRESS_DELAY = 0.5  # seconds; a small file shows no bar
 MOST_SUMMARIES = 20
+PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 
 
 def run(options: argparse.Namespace) -> None:
@@ -37,9 +40,11 @@ def run(options: argparse.Namespace) -> None:
         paths.check_output(options.plot, inputs, (".png", ".svg", ".pdf"))
     choose_backend({}, options.device, 0.0)
     dataset = _open(options, inputs)
-    fit, sample = _hopeful_fit(options, dataset) or _fit(options, dataset)
+    fit, sample = _fit(options, dataset)
     if not fit.nobs.any():
         raise _nothing_left(dataset)
+    for message in dataset.notes:
+        note(message)
     for name, count in dataset.gaps.items():
         if count:
             note(
@@ -74,10 +79,17 @@ def _check_options(options: argparse.Namespace) -> None:
 def _open(options: argparse.Namespace, inputs: list[Path]) -> Dataset:
     markers = tuple(map(tidy, options.na))
     notation = Notation(options.decimal or ".", options.thousands or "", markers)
-    dialect = Dialect(options.separator, options.encoding, options.skip, options.header)
+    reading = Reading(
+        notation,
+        options.separator,
+        options.encoding,
+        options.skip,
+        options.header,
+        options.row_names,
+        options.rows,
+    )
     sought = [name for name in (*map(tidy, options.target), *split_names(options.target)) if name]
-    connection = engine.connect()
-    tables = [open_table(connection, path, notation, dialect, sought) for path in inputs]
+    tables = [_open_table(path, reading, sought) for path in inputs]
     weights, group = (
         [] if name is None else [tidy(name)] for name in (options.weights, options.group)
     )
@@ -96,26 +108,24 @@ def _open(options: argparse.Namespace, inputs: list[Path]) -> Dataset:
             )
         if table.title_rows and options.skip is None:
             note(f"{table.path}: skipped {table.title_rows} line(s) above the header")
+        if table.row_names and not options.row_names:
+            note(f"{table.path}: took the first column for the rows' names")
     expect_one_job(len(roles.numbers) * sum(table.likely_rows for table in tables))
-    return Dataset(
-        tables,
-        roles,
+    rules = Rules(
         options.missing,
         all_features=options.features is None,
         keep_totals=options.keep_totals,
         exact_labels=options.exact_labels,
     )
+    return Dataset(tables, roles, rules)
 
 
-def _hopeful_fit(options: argparse.Namespace, dataset: Dataset) -> tuple[Fit, Sample | None] | None:
-    """The fit if the numbers are all plain. Any fault is left for the reading as text to judge."""
-    names = set(dataset.roles.numbers) - set(dataset.roles.labels)
-    if sum(table.presume_numbers(names) for table in dataset.tables):
-        with suppress(CommandError):
-            return _fit(options, dataset)
-        for table in dataset.tables:
-            table.presume_numbers(())
-    return None
+def _open_table(path: Path, reading: Reading, targets: list[str]) -> Table:
+    if path.suffix.lower() not in PARQUET_SUFFIXES:
+        return TextTable(path, reading, targets)
+    from gpulsq.cli.parquet import ParquetTable  # text need not wait for its imports
+
+    return ParquetTable(path, reading)
 
 
 @contextmanager
@@ -162,6 +172,7 @@ def _fit(options: argparse.Namespace, dataset: Dataset) -> tuple[Fit, Sample | N
         intercept=options.intercept,
         cov=options.cov or "classical",
         lags=options.lags,
+        use_t=options.use_t,
         ridge=options.ridge,
         missing=options.missing,
         device=options.device,
@@ -176,9 +187,9 @@ def _nothing_left(dataset: Dataset) -> CommandError:
     return CommandError(Exit.DATA, f"There are no rows to fit: {why}.")
 
 
-def _chunk(block: engine.Rows, roles: Roles, single: bool) -> Chunk:
+def _chunk(block: Rows, roles: Roles, single: bool) -> Chunk:
     d, k = len(roles.features or []), len(roles.targets)
-    labels = [np.array(texts, dtype=object) for texts in block.labels]
+    labels = list(block.labels.T)
     return Chunk(
         block.numbers[:, :d].astype(np.float32 if single else np.float64, copy=False),
         block.numbers[:, d : d + k],

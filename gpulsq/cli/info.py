@@ -16,7 +16,7 @@ from gpulsq.backend.kernels import levels, library
 from gpulsq.cli import memory
 from gpulsq.errors import DeviceError
 
-LIBRARIES = ("numpy", "scipy", "numba", "duckdb", "dask", "matplotlib")
+LIBRARIES = ("numpy", "scipy", "numba", "pyarrow", "dask", "matplotlib")
 CUPY_BUILDS = ("cupy-cuda13x", "cupy-cuda12x", "cupy")
 
 

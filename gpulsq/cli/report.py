@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from gpulsq.cli import engine
 from gpulsq.cli.notation import looks_numeric
 from gpulsq.regression.results import Fit
 
@@ -47,25 +46,16 @@ def as_json(fit: Fit) -> str:
 
 
 def write_table(fit: Fit, path: Path) -> None:
-    columns = {name: values.tolist() for name, values in fit.to_dict().items()}
     if path.suffix == ".parquet":
-        _write_parquet(columns, path)
+        from gpulsq.cli import parquet
+
+        parquet.write(fit.to_dict(), path)
         return
+    columns = {name: values.tolist() for name, values in fit.to_dict().items()}
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(columns)
         writer.writerows(map(_inert, row) for row in zip(*columns.values(), strict=True))
-
-
-def _write_parquet(columns: dict[str, list[Any]], path: Path) -> None:
-    # These names are the library's own, never a file's.
-    selected = ", ".join(f'unnest(${name}) AS "{name}"' for name in columns)
-    try:
-        engine.connect().execute(
-            f"COPY (SELECT {selected}) TO $path (FORMAT parquet)", columns | {"path": str(path)}
-        )
-    except engine.Failure as error:
-        raise OSError(str(error)) from error
 
 
 def _plain(value: float) -> float | None:

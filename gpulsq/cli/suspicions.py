@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -52,7 +52,7 @@ class Spellings:
         self.column = column
         self.seen: set[str] = set()
 
-    def add(self, labels: Sequence[str]) -> None:
+    def add(self, labels: Iterable[str]) -> None:
         if len(self.seen) < MOST_LABELS:
             self.seen.update(labels)
 
