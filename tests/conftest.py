@@ -11,7 +11,6 @@ from hypothesis import HealthCheck, settings
 
 from gpulsq.backend import cpu, devices
 from tests import emulator as emulation
-from tests import standin as cupy_standin
 
 settings.register_profile(
     "quick",
@@ -69,14 +68,6 @@ def _why_no_card():
 def _host_input_stays_on_the_cpu(monkeypatch):
     """Even beside a card. Device arrays, and calls that pass `device=`, are not affected."""
     monkeypatch.setenv("GPULSQ_DEVICE", "cpu")
-
-
-@pytest.fixture
-def standin(monkeypatch):
-    """Makes `import cupy` give the stand-in. Yields its counters and settings: see `Machine`."""
-    _forget_cuda()
-    yield cupy_standin.install(monkeypatch)
-    _forget_cuda()
 
 
 @pytest.fixture

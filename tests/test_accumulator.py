@@ -245,7 +245,7 @@ def test_host_and_device_chunks_mix_and_merge(device):
     assert (one.rows, other.rows) == (60, 40)
 
 
-def test_a_pickle_is_versioned_and_loads_without_a_gpu(standin):
+def test_a_pickle_is_versioned_and_loads_without_a_gpu(emulator):
     import cupy
 
     A, b = problems.member("good", 30)

@@ -36,7 +36,7 @@ def call(device, backend):
 
 
 @pytest.fixture
-def card(standin):
+def card(emulator):
     backend = devices.cuda_backend(0)
     with backend.session():
         yield backend
@@ -277,22 +277,22 @@ def factor_in_every_way(backend, a):
 
 
 @pytest.mark.parametrize("shape", [(9, 4), (50, 34)], ids=str)
-def test_stacks_take_no_wait_and_no_loop_over_members(standin, card, shape):
+def test_stacks_take_no_wait_and_no_loop_over_members(emulator, card, shape):
     launches = set()
     for members in (2, 40):
         a = card.xp.asarray(gaussian((members, *shape)))
-        standin.reset_counters()
+        emulator.reset_counters()
         factor_in_every_way(card, a)
-        assert (standin.waits, standin.transfers) == (0, 0)
-        launches.add(standin.launches)
+        assert (emulator.all_waits, emulator.transfers) == (0, 0)
+        launches.add(emulator.launches)
     assert len(launches) == 1
 
 
-def test_one_matrix_takes_the_routines_for_one_matrix(standin, card):
+def test_one_matrix_takes_the_routines_for_one_matrix(emulator, card):
     factor_in_every_way(card, card.xp.asarray(gaussian((1, 50, 34))))
-    assert {"potrf", "trsm", "geqrf", "gesvd", "syevd"} <= set(standin.calls)
-    assert not any(name.endswith("Batched") for name in standin.calls)
-    assert standin.waits == 0
+    assert {"dpotrf", "dtrsm", "dgeqrf", "dgesvd", "xsyevd"} <= set(emulator.calls)
+    assert not any(name.endswith("Batched") for name in emulator.calls)
+    assert emulator.all_waits == 0
 
 
 def test_a_matrix_past_32_bit_sizes_is_cut_or_refused(card, monkeypatch):
@@ -305,7 +305,7 @@ def test_a_matrix_past_32_bit_sizes_is_cut_or_refused(card, monkeypatch):
         card.svd(a)
 
 
-def test_a_callers_errstate_does_not_fail_a_stack(standin):
+def test_a_callers_errstate_does_not_fail_a_stack(emulator):
     import cupyx
 
     backend = devices.cuda_backend(0)

@@ -1,6 +1,7 @@
 """Choosing a device, entering and leaving it, and streaming host data through it."""
 
 import importlib
+import re
 import subprocess
 import sys
 
@@ -12,7 +13,6 @@ import gpulsq
 from gpulsq.backend import devices, transfer
 from gpulsq.backend.cpu import CPU
 from gpulsq.errors import DeviceError, InputTypeError
-from tests.standin import StandInError
 from tests.test_backend import FLOAT64, LAYOUTS, gaussian
 
 HOST = {"A": np.zeros((4, 2))}
@@ -21,7 +21,7 @@ SMALL_CARD = 1 << 20
 
 
 @pytest.fixture
-def cupy(standin, monkeypatch):
+def cupy(emulator, monkeypatch):
     monkeypatch.delenv("GPULSQ_DEVICE")
     return importlib.import_module("cupy")
 
@@ -43,13 +43,13 @@ class Tensor:
         self.__dlpack_device__ = (lambda: place) if place else array.__dlpack_device__
 
 
-def test_without_a_card_a_large_job_stays_on_the_cpu(standin, cupy):
-    standin.device_count = 0
+def test_without_a_card_a_large_job_stays_on_the_cpu(emulator, cupy):
+    emulator.device_count = 0
     assert chosen(flops=HUGE_FLOPS) == devices.default_device() == "cpu"
 
 
 def test_default_device_names_the_card(cupy, monkeypatch):
-    assert devices.default_device() == "cuda:0 (Stand-in)"
+    assert devices.default_device() == "cuda:0 (Emulator)"
     monkeypatch.setenv("GPULSQ_DEVICE", "cpu")
     assert devices.default_device() == "cpu"
 
@@ -95,16 +95,16 @@ def _raise(error):
     "cause",
     ["not installed", "no NVIDIA driver", "too old", "no GPU", "CUDA libraries", "libnvrtc"],
 )
-def test_asking_for_cuda_where_there_is_none_names_the_cause(standin, cupy, monkeypatch, cause):
+def test_asking_for_cuda_where_there_is_none_names_the_cause(emulator, cupy, monkeypatch, cause):
     if cause == "not installed":
         monkeypatch.setitem(sys.modules, "cupy", None)
     elif cause == "no NVIDIA driver":
-        standin.driver_version = 0
+        emulator.driver_version = 0
     elif cause == "too old":
         error = RuntimeError("cudaErrorInsufficientDriver")
         monkeypatch.setattr(cupy.cuda.runtime, "getDeviceCount", _raise(error))
     elif cause == "no GPU":
-        standin.device_count = 0
+        emulator.device_count = 0
     elif cause == "CUDA libraries":
         monkeypatch.setitem(sys.modules, "cupy.cublas", None)
     else:
@@ -178,14 +178,14 @@ def test_host_arrays_enter_without_a_copy():
     assert_array_equal(devices.as_array([[1, 2]]), [[1, 2]])
 
 
-def test_cuda_tensors_enter_without_a_copy(standin, cupy):
+def test_cuda_tensors_enter_without_a_copy(emulator, cupy):
     array = on_card(cupy, np.ones(3), 1)
-    standin.reset_counters()
+    emulator.reset_counters()
     entered = devices.as_array(Tensor(array))
     assert devices.as_array(array) is array
     assert cupy.may_share_memory(entered, array)
     assert entered.device.id == 1
-    assert standin.launches == 0
+    assert emulator.launches == 0
 
 
 def test_tensors_that_cannot_enter_say_why(cupy, monkeypatch):
@@ -208,62 +208,62 @@ def test_torch_tensors_on_the_cpu():
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_streaming_cuts_any_layout_into_pinned_slots(standin, layout):
-    standin.set_memory(total=1 << 17)
+def test_streaming_cuts_any_layout_into_pinned_slots(emulator, layout):
+    emulator.set_memory(total=1 << 17)
     backend, host = devices.cuda_backend(0), LAYOUTS[layout](gaussian((3, 90, 7)))
     with backend.session():
         loaded = backend.load(host, FLOAT64)
-    assert (standin.waits, standin.pageable_uploads) == (0, 0)
-    assert standin.uploaded_bytes <= 512 * standin.uploads
+    assert (emulator.waits, emulator.synchronizations, emulator.pageable_uploads) == (0, 0, 0)
+    assert emulator.uploaded_bytes <= 512 * emulator.uploads
     assert_array_equal(loaded.get(), np.ma.filled(host.astype(float), np.nan))
 
 
-def test_threads_share_the_filling_of_a_large_slot(standin, monkeypatch):
+def test_threads_share_the_filling_of_a_large_slot(emulator, monkeypatch):
     monkeypatch.setattr(transfer, "FILL_BYTES", 256)
     host = np.ma.masked_less(gaussian((3, 90, 7)), 0)
     assert_array_equal(devices.cuda_backend(0).place(host).get(), host.filled(np.nan))
 
 
-def test_broadcast_and_narrow_inputs_are_not_expanded_for_the_journey(standin):
+def test_broadcast_and_narrow_inputs_are_not_expanded_for_the_journey(emulator):
     host = np.broadcast_to(np.arange(50, dtype=np.int16), (1000, 50))
     placed = devices.cuda_backend(0).place(host)
-    assert standin.uploaded_bytes == 100
-    assert standin.peak_memory < 1000
+    assert emulator.uploaded_bytes == 100
+    assert emulator.peak_memory < 1000
     assert_array_equal(placed.get(), host)
 
 
-def test_input_is_placed_only_where_it_leaves_room(standin):
-    standin.set_memory(total=SMALL_CARD)
+def test_input_is_placed_only_where_it_leaves_room(emulator, cupy):
+    emulator.set_memory(total=SMALL_CARD)
     backend, host = devices.cuda_backend(0), np.zeros(SMALL_CARD // 64)
     assert backend.place(host) is not host
-    standin.pool_limit = SMALL_CARD // 3
+    cupy.get_default_memory_pool().set_limit(SMALL_CARD // 3)
     assert backend.place(host) is host
-    standin.pool_limit = 0
-    standin.set_memory(free=SMALL_CARD // 3)
+    cupy.get_default_memory_pool().set_limit(0)
+    emulator.set_memory(free=SMALL_CARD // 3)
     assert backend.place(host) is host
 
 
-def test_block_sizes_ignore_what_is_free(standin):
+def test_block_sizes_ignore_what_is_free(emulator):
     first = devices.cuda_backend(0)
-    standin.set_memory(free=SMALL_CARD)
+    emulator.set_memory(free=SMALL_CARD)
     second = devices.cuda_backend(1)
     assert first.tile_elements == second.tile_elements
     assert first.piece_elements == second.piece_elements
 
 
-def test_a_copy_does_not_wait_for_the_work_on_the_block_before(standin, cupy):
+def test_a_copy_does_not_wait_for_the_work_on_the_block_before(emulator, cupy):
     backend, host = devices.cuda_backend(0), gaussian((1, 20, 3))
     with backend.session():
         for _ in range(2 * transfer.SLOTS):
             gram = backend.gram(backend.load(host, FLOAT64))
         backend.load(host, FLOAT64)
-    assert standin.waits == 0
-    assert not standin.follows(backend._uploader._stream, gram)
+    assert emulator.waits == emulator.synchronizations == 0
+    assert not emulator.follows(backend._uploader._stream, gram)
 
 
 @pytest.mark.parametrize("case", ["plain", "ill-conditioned", "dependent", "gaps", "stack"])
-def test_data_larger_than_the_card_stream_through_it(standin, tmp_path, case):
-    standin.set_memory(total=SMALL_CARD)
+def test_data_larger_than_the_card_stream_through_it(emulator, tmp_path, case):
+    emulator.set_memory(total=SMALL_CARD)
     shape = (400, 50, 8) if case == "stack" else (20_000, 8)
     a = np.memmap(tmp_path / "a", float, "w+", shape=shape)
     a[...], b = gaussian(shape), gaussian(shape[:-1], seed=1)
@@ -275,27 +275,27 @@ def test_data_larger_than_the_card_stream_through_it(standin, tmp_path, case):
         b = np.ma.masked_greater(b, 2)
     assert a.nbytes > SMALL_CARD
     solution = gpulsq.solve(a, b, missing="drop", device="cuda")
-    assert standin.uploaded_bytes >= a.nbytes
+    assert emulator.uploaded_bytes >= a.nbytes
     expected = gpulsq.solve(a, b, missing="drop", device="cpu")
     assert_allclose(solution.x, expected.x, atol=1e-10 * np.abs(expected.x).max())
     assert_array_equal(solution.rank, expected.rank)
 
 
 @pytest.mark.parametrize("order", ["C", "F"])
-def test_streamed_and_resident_input_give_the_same_bits(standin, order):
+def test_streamed_and_resident_input_give_the_same_bits(emulator, order):
     a, b = np.asarray(gaussian((30_000, 8)), order=order), gaussian((30_000,), seed=1)
-    standin.set_memory(total=8 * SMALL_CARD)
+    emulator.set_memory(total=8 * SMALL_CARD)
     resident = gpulsq.solve(a, b, device="cuda").x
-    assert standin.peak_memory > a.nbytes
-    standin.set_memory(free=a.nbytes)
+    assert emulator.peak_memory > a.nbytes
+    emulator.set_memory(free=a.nbytes)
     assert_array_equal(gpulsq.solve(a, b, device="cuda").x, resident)
 
 
-def test_running_out_of_memory_is_a_clear_error(standin):
-    standin.set_memory(free=1000)
+def test_running_out_of_memory_is_a_clear_error(emulator):
+    emulator.set_memory(free=1000)
     with pytest.raises(DeviceError, match=r"cuda:0 ran out of memory.*device='cpu'"):
         gpulsq.solve(gaussian((500, 8)), np.ones(500), device="cuda")
-    standin.set_memory()
+    emulator.set_memory()
     assert_allclose(gpulsq.solve(np.eye(2), np.ones(2), device="cuda").x, 1)
 
 
@@ -310,22 +310,22 @@ def test_work_runs_on_the_callers_stream(device):
         assert_allclose([resident, uploaded], [np.linalg.lstsq(a, b)[0]] * 2, atol=1e-13)
 
 
-def traffic(standin, cupy, a, b, **options):
+def traffic(emulator, cupy, a, b, **options):
     a, b = cupy.asarray(a), cupy.asarray(b)
-    standin.reset_counters()
+    emulator.reset_counters()
     gpulsq.solve(a, b, **options)
-    assert standin.downloaded_bytes <= 64 * standin.downloads, "more than flags went to the host"
-    return standin.waits + standin.event_waits, standin.transfers
+    assert emulator.downloaded_bytes <= 64 * emulator.downloads, "more than flags went to the host"
+    return emulator.all_waits, emulator.transfers
 
 
 @pytest.mark.parametrize("method", ["auto", "qr", "svd"])
 @pytest.mark.parametrize("gap", [1.0, 1e-4, 1e-9, 0.0])
-def test_waits_and_transfers_do_not_grow_with_the_targets(standin, cupy, gap, method):
+def test_waits_and_transfers_do_not_grow_with_the_targets(emulator, cupy, gap, method):
     if (gap, method) == (0.0, "qr"):
         pytest.skip("qr refuses a rank-deficient A")
     a, b = gaussian((60, 5)), gaussian((60, 8), seed=1)
     a[:, 0] = a[:, 1] + gap * a[:, 0]
-    some, many = (traffic(standin, cupy, a, np.tile(b, n), method=method) for n in (20, 400))
+    some, many = (traffic(emulator, cupy, a, np.tile(b, n), method=method) for n in (20, 400))
     assert many[0] <= some[0]
     assert many[1] <= some[1]
 
@@ -367,39 +367,23 @@ JOBS = {
 
 
 @pytest.mark.parametrize("job", JOBS)
-def test_waits_and_launches_do_not_grow_with_the_members(standin, cupy, job):
+def test_waits_and_launches_do_not_grow_with_the_members(emulator, cupy, job):
     costs = []
     for n in (5, 40):
         function, arrays, options = JOBS[job](n)
         arrays = [cupy.asarray(array) for array in arrays]
-        standin.reset_counters()
+        emulator.reset_counters()
         function(*arrays, **options)
-        assert standin.downloaded_bytes <= 512 * standin.downloads, "more than counts came back"
-        costs.append((standin.waits + standin.event_waits, standin.transfers, standin.launches))
+        assert emulator.downloaded_bytes <= 512 * emulator.downloads, "more than counts came back"
+        # CuPy's scans take a few more kernels once they span several blocks.
+        launches = sum(not re.search("scan|bsum|nonzero", each.name) for each in emulator.history)
+        costs.append((emulator.all_waits, emulator.transfers, launches))
     assert np.all(np.less_equal(costs[1], costs[0])), costs
 
 
-def test_a_shared_operand_is_not_copied_for_every_member(standin, cupy):
+def test_a_shared_operand_is_not_copied_for_every_member(emulator, cupy):
     shared, own = cupy.broadcast_to(cupy.ones((1, 200, 8)), (50, 200, 8)), cupy.ones((50, 200, 1))
     for operands in ((shared, own), (own, shared)):
-        standin.reset_counters()
+        emulator.reset_counters()
         assert (devices.cuda_backend(0).inner(*operands) == 200).all()
-        assert standin.peak_memory < shared.nbytes / 2
-
-
-def test_the_standin_differs_from_numpy_where_cupy_does(standin, cupy):
-    x = cupy.asarray(np.arange(6.0).reshape(2, 3))
-    assert (x.T + 1).flags.c_contiguous
-    assert not (x**2 == x * x).all()
-    with pytest.raises(StandInError, match="twice"):
-        x[cupy.zeros(2, int)] = x + 1
-    with pytest.raises(StandInError, match="overwriting"):
-        x[cupy.arange(2)] = x[::-1]
-    with pytest.raises(StandInError, match="overlap"):
-        x[0, 1:] = x[0, :2]
-    with pytest.raises(NotImplementedError, match="non-contiguous"):
-        x.T.sort()
-    standin.reset_counters()
-    x.sort()
-    x[cupy.arange(2)] = 0.0
-    assert (standin.waits, standin.uploads) == (1, 1)
+        assert emulator.peak_memory < shared.nbytes / 2

@@ -15,12 +15,18 @@ def named(paths):
     return pytest.mark.parametrize("path", paths, ids=lambda path: path.name)
 
 
-@named([page for page in PAGES if "```python" in page.read_text()])
-def test_the_code_of_a_page_runs(path, tmp_path, monkeypatch, standin):
+def code_blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+@named([page for page in PAGES if code_blocks(page)])
+def test_the_code_of_a_page_runs(path, tmp_path, monkeypatch, request):
+    if "import cupy" in "".join(code_blocks(path)):
+        request.getfixturevalue("cuda")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "Agg")
     names = {"__name__": "__docs__"}
-    for block in re.findall(r"^```python\n(.*?)^```", path.read_text(), re.M | re.S):
+    for block in code_blocks(path):
         exec(compile(block, path.name, "exec"), names)
 
 

@@ -378,7 +378,7 @@ def test_a_pickle_keeps_all_but_the_rows(make):
         _ = again.resid
 
 
-def test_host_input_on_a_gpu_returns_numpy(standin):
+def test_host_input_on_a_gpu_returns_numpy(emulator):
     options = {"cluster": COLUMNS["firm"], "groups": COLUMNS["g"]}
     found, expected = fit(X, Y, device="cuda", **options), fit(X, Y, **options)
     for name in ("pvalues", "resid", "loo_risk", "fvalue"):
@@ -386,15 +386,15 @@ def test_host_input_on_a_gpu_returns_numpy(standin):
 
 
 @pytest.mark.parametrize("cov", ["classical", "HC3"])
-def test_waits_do_not_grow_with_the_targets(standin, cov):
+def test_waits_do_not_grow_with_the_targets(emulator, cov):
     import cupy
 
     waits = []
     for k in (4, 400):
         design, targets = cupy.asarray(X), cupy.asarray(np.tile(Y, k // 2))
-        before = standin.waits
+        before = emulator.all_waits
         _ = fit(design, targets, cov=cov).pvalues
-        waits.append(standin.waits - before)
+        waits.append(emulator.all_waits - before)
     assert waits[1] <= waits[0]
 
 

@@ -242,7 +242,7 @@ def test_an_ill_conditioned_design_that_is_too_tall_to_store(monkeypatch):
 
 @pytest.mark.parametrize("cv", [None, 3])
 @pytest.mark.parametrize("shape", [(60, 8), (20, 30)], ids=str)
-def test_waits_do_not_grow_with_the_targets(standin, monkeypatch, shape, cv):
+def test_waits_do_not_grow_with_the_targets(emulator, monkeypatch, shape, cv):
     import cupy
 
     monkeypatch.setattr(spectrum, "block_elements", lambda backend: 1 << 10)
@@ -250,9 +250,9 @@ def test_waits_do_not_grow_with_the_targets(standin, monkeypatch, shape, cv):
     counts = []
     for targets in (40, 800):
         X, y = map(cupy.asarray, random_data(*shape, targets)[:2])
-        standin.reset_counters()
+        emulator.reset_counters()
         ridge_cv(X, y, [0.1, 1, 10], cv=cv)
-        counts.append((standin.waits, standin.transfers))
+        counts.append((emulator.all_waits, emulator.transfers))
     assert counts[0] == counts[1]
 
 

@@ -1,7 +1,8 @@
 """Turns one entry of a PTX module, with the functions that it calls, into a file of C.
 
 Registers become C variables. Every other variable gets a fixed address in the window of its state
-space (see native/kernel.h), which rules out recursion.
+space (see native/kernel.h). So a recursive call shares its caller's local memory, which the few in
+CuPy's special functions can bear.
 """
 
 import re
@@ -44,7 +45,7 @@ class Translation:
         self._tables: list[str] = []  # initialisers of constant memory
         self._module_addresses: dict[str, str] = {}
         self._signatures: dict[str, dict[str, str]] = {}
-        self._definitions: list[str] = []  # a function comes before its callers
+        self._definitions: list[str] = []
         parameters = {
             name: f"(CONSTANT_START + {offset})" for name, offset in self.parameter_offsets.items()
         }
@@ -112,7 +113,8 @@ class Translation:
             for parameter in entry.parameters
         )
         tables, local_size = "".join(self._tables), self.local.reserve(0, VECTOR_ALIGNMENT)
-        definitions = "\n\n".join(self._definitions)
+        prototypes = [f"static void {c_name(name)}(void);" for name in self._signatures]
+        definitions = "\n\n".join([*prototypes, *self._definitions])
         return f"""#include "kernel.h"
 #define DYNAMIC_SHARED (SHARED_START + {self.shared.size})
 static u8 constants[{self.constant.size}] __attribute__((aligned(16))) = {{{tables}}};
