@@ -158,6 +158,8 @@ def test_what_is_left_out_is_told(run):
     assert "skipped 1 row(s) of empty cells" in run.err
     assert "skipped 1 line" in run.err
     assert "'b' is missing in 1 of 6 rows" in run.err
+    run('y\n1\n""\n4\n')
+    assert "skipped 1 row(s) of empty cells" in run.err
 
 
 CAPTIONED = "n,a,b,y\n" + "".join(f"Total Recall,{row}\n" for row in ROWS.split())

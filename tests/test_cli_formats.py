@@ -43,6 +43,13 @@ SAME = {
     "aligned left": (CLEAN.replace(",", "\t").replace("\n", "  \n").expandtabs(10),),
     "aligned with tabs": (CLEAN.replace(",", "\t\t", 2).replace(",", " \t"),),
     "aligned below a title": ("Sales of y by shop\n\n" + FRAME.to_string(index=False),),
+    "savetxt": ("# " + CLEAN.replace(",", " "),),
+    "write.table with text": (
+        named('"a","b","y","n"', in_quotes([7, 3, 5, 12, 40]))
+        .replace("\n", ',"x"\n')
+        .replace(',"x"', "", 1),
+        *("-x", "n"),
+    ),
     "single spaces": (CLEAN.replace(",", " "),),
     "a gap between single spaces": (
         (CLEAN + "1,,2\n").replace(",", " "),
@@ -113,9 +120,12 @@ def test_any_encoding(run, encoding, name):
 
 def test_a_windows_file_is_told_its_option(run):
     assert "--encoding cp1252" in run(CLEAN.replace("a", "€").encode("cp1252"))[1]
+    assert "--encoding utf-16-le" in run(CLEAN.encode("utf-16-le"))[1]
 
 
-@pytest.mark.parametrize("options", ["--encoding base64", "--encoding none", "--rows 0"])
+@pytest.mark.parametrize(
+    "options", ["--encoding base64", "--encoding none", "--rows 0", "--na \udcff"], ids=ascii
+)
 def test_wrong_options(run, options):
     with pytest.raises(SystemExit) as stopped:
         run(CLEAN, *options.split())

@@ -80,7 +80,7 @@ def _fit(command: argparse.ArgumentParser) -> None:
     add("--separator", "--sep", type=_character, metavar="C", help="default: , ; tab | or spaces")
     add("--decimal", choices=(".", ","), metavar="C", help="the decimal mark: . (default) or ,")
     add("--thousands", type=_character, choices=list(",.' "), metavar="C", help=", . ' or space")
-    add("--na", action="append", default=[], metavar="TEXT", help="another mark of a missing value")
+    add("--na", type=_text, action="append", default=[], help="another mark of a missing value")
     add("--skip", type=_count, metavar="N", help="rows above the header (default: as found)")
     add("--no-header", dest="header", action="store_false", help="name columns column1, column2...")
     add("--row-names", action="store_true", help="the first column only names the rows")
@@ -131,6 +131,11 @@ def _some(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"give a whole number, one or more, not {text!r}")
     return _count(text)
+
+
+def _text(text: str) -> str:
+    """Python keeps bytes that the locale cannot decode as surrogates, which no cell can hold."""
+    return text.encode(errors="surrogateescape").decode()
 
 
 def _encoding(text: str) -> str:

@@ -123,7 +123,9 @@ def _unknown(table: Table, name: str) -> CommandError:
     by_case = {known.casefold(): known for known in table.names}
     close = difflib.get_close_matches(name.casefold(), by_case, 1)
     advice = f" Did you mean {quoted(by_case[close[0]])}?" if close else ""
-    if len(table.names) == 1:
+    if any("\0" in known for known in table.names):
+        advice += " It may be UTF-16: try --encoding utf-16-le or utf-16-be."
+    elif len(table.names) == 1:
         advice += " If that is several, name the --separator."
     return CommandError(
         Exit.USAGE,

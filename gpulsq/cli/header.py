@@ -96,6 +96,8 @@ def _layouts(separator: str, lines: list[str], reading: Reading) -> Iterator[Lay
         if not reading.header:
             names = [f"column{number + 1}" for number in range(len(names))]
         sample = filled_rows[place + reading.header :][: reading.rows]
+        if separator == ALIGNED and names[0] == "#" and sample and len(sample[0]) < len(names):
+            del names[0]  # as numpy.savetxt starts a header
         yield Layout(separator, names, rows[:at], sample, starts[at + reading.header])
 
 
@@ -148,7 +150,8 @@ def _with_row_names(path: Path, layout: Layout, reading: Reading, lines: list[st
     distinct = len(set(firsts)) == len(firsts)
     like_names = distinct and all(map(str.isdecimal, numbers))
     first_line = next((line for line in lines[layout.lines :] if line.strip()), "")
-    quoted = distinct and first_line.lstrip().startswith('"') and not first_line.endswith('"\n')
+    all_quoted = first_line.count('"') >= 2 * len(rows[0])  # and then quotes tell nothing
+    quoted = distinct and first_line.lstrip().startswith('"') and not all_quoted
     # A separator at the end of each row is no cell.
     longer = len(rows[0]) == width + 1 and any(row[-1].strip() for row in rows)
     if not longer:

@@ -33,7 +33,7 @@ class Cells:
     columns: dict[int, pa.Array]  # by position
     count: int
     fault: str | None = None  # what is wrong with the row after these
-    empty_rows: int = 0  # left out: they have separators, and nothing else
+    empty_rows: int = 0  # left out: their cells are all blank
     joined_line: int | None = None  # the first row with a cell whose lines all look like rows
     stray_quotes: bool = False
     reread: Callable[[], "Cells"] | None = None  # all as text, if some were converted as read
@@ -137,7 +137,7 @@ class Grid:
         if not (count := int((empty := _empty_rows(cells)).sum())):
             return cells
         columns = {at: arrow.selected(column, ~empty) for at, column in cells.columns.items()}
-        return Cells(columns, rows - count, empty_rows=count if self.width > 1 else 0)
+        return Cells(columns, rows - count, empty_rows=count)
 
     def _parse_quickly(self, data: bytes, rows: int, numbers: frozenset[int]) -> Cells | None:
         """None unless there are so many rows, all of the usual length."""
@@ -187,7 +187,7 @@ class Grid:
                 fault = bad_quote(line + start)
                 break
             if is_blank(row):
-                empty_rows += len(row) > 1
+                empty_rows += len(row) >= min(2, self.width)  # a blank line is no row
                 continue
             if fault := self._misfit(row, line + start):
                 break
