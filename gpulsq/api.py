@@ -15,6 +15,7 @@ from gpulsq.batch.labels import MissingLabelError, fill_gaps
 from gpulsq.decompositions.factor import Factor
 from gpulsq.decompositions.pseudoinverse import pseudoinverse
 from gpulsq.errors import NonFiniteError
+from gpulsq.inputs import frames
 from gpulsq.options import Options, solve_options
 from gpulsq.problem import Problem, numeric_array
 from gpulsq.result import Solution
@@ -61,6 +62,7 @@ def solve(
             from gpulsq.streaming import dask
 
             return dask.solve(A, b, weights=weights, device=device, **asdict(options))
+        A, b, weights = frames.arrays(A=A, b=b, weights=weights)
         A, b = numeric_array(A, "A"), numeric_array(_required(b), "b")
         weights = None if weights is None else numeric_array(weights, "weights")
     found = small.solve(A, b, weights, options, device)
@@ -95,6 +97,7 @@ def solve_groups(
         A Solution whose first axis follows `keys`, the sorted labels: x is (groups, d[, k]).
     """
     options = solve_options(method, ridge, missing, rcond, precise)
+    A, b, weights, groups = frames.arrays(A=A, b=b, weights=weights, groups=groups)
     problem = Problem(A, _required(b), weights, options, device)
     try:
         return grouped.solve(problem, groups)
@@ -130,6 +133,7 @@ def solve_rolling(
         A Solution whose row i is the window that ends at row i: x is (n, d[, k]).
     """
     options = solve_options(method, ridge, missing, rcond, precise)
+    A, b, weights = frames.arrays(A=A, b=b, weights=weights)
     return windows.solve(Problem(A, _required(b), weights, options, device), window, min_rows)
 
 
@@ -145,6 +149,7 @@ def factor(
     device: str | None = None,
 ) -> Factor:
     """Factor A, (..., n, d), for right-hand sides that come later. The keywords are `solve`'s."""
+    A, weights = frames.arrays(A=A, weights=weights)
     return Factor(A, weights, solve_options(method, ridge, missing, rcond, precise), device)
 
 
@@ -161,6 +166,8 @@ def pinv(A: Any, *, rcond: float | None = None, device: str | None = None) -> Ar
 
     `rcond` is as in `numpy.linalg.pinv`. To solve a problem, `solve` is faster and more accurate.
     """
+    if type(A) is not np.ndarray:
+        (A,) = frames.arrays(A=A)
     A, options = numeric_array(A, "A"), _DEFAULTS if rcond is None else Options(rcond=rcond)
     if (found := small.pinv(A, options, device)) is not None:
         return found
@@ -178,6 +185,8 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Array, Array, Arr
         rank: (...).
         s: (..., min(n, d)). The singular values of a.
     """
+    if not type(a) is type(b) is np.ndarray:
+        a, b = frames.arrays(A=a, b=b)
     a, b = numeric_array(a, "A"), numeric_array(_required(b), "b")
     options = solve_options("auto", 0.0, "raise", rcond, False)
     if both := small.lstsq(a, b, options):

@@ -18,12 +18,23 @@ from gpulsq.options import Options, accuracy_of
 from gpulsq.source import Arrays
 
 FLOAT64, COMPLEX128 = np.dtype(np.float64), np.dtype(np.complex128)
+_WRAPPERS = {"xarray": "data", "pint": "magnitude"}
+
+
+def unwrapped(value: Any) -> Any:
+    """The array within one of xarray's or pint's, which may be NumPy's, CuPy's or Dask's."""
+    while (library := type(value).__module__.partition(".")[0]) in _WRAPPERS:
+        if not hasattr(type(value), _WRAPPERS[library]):
+            break
+        value = getattr(value, _WRAPPERS[library])
+    return value
 
 
 def numeric_array(value: Any, name: str) -> Array:
     """`value` as an array of a type that can be solved for."""
     if type(value) is np.ndarray and value.dtype is FLOAT64:
         return value
+    value = unwrapped(value)
     kind = type(value)  # a frame is slow to say that it has no such column
     if hasattr(kind, "toarray") or (hasattr(kind, "is_sparse") and value.is_sparse is True):
         raise InputTypeError(

@@ -108,8 +108,9 @@ def test_a_null_under_a_transform_costs_its_own_row(make, term):
 def test_a_formula_may_see_to_its_own_nulls(make):
     frame = make(a=with_gap("a", 4))
     assert fit("y ~ I(a.fillna(0) > 0)", frame).nobs == N
+    assert fit("y ~ I(a - np.mean(a.to_numpy()))", frame, missing="drop").nobs == N - 1
     with pytest.raises(InputError, match="No row has a value"):
-        fit("y ~ I(a - np.mean(a.to_numpy()))", frame, missing="drop")
+        fit("y ~ np.log(-b)", frame, missing="drop")
     assert_array_equal(fit("y + z ~ b", make(z=[np.nan] * N), missing="drop").nobs, [N, 0])
 
 

@@ -10,7 +10,8 @@ import numpy as np
 from gpulsq.backend.devices import as_array
 from gpulsq.backend.protocol import Array
 from gpulsq.errors import InputError, InputTypeError, NonFiniteError, ShapeError
-from gpulsq.regression import formula, frames
+from gpulsq.inputs import frames
+from gpulsq.inputs.columns import labels, numbers
 from gpulsq.regression.arrays import real_array
 from gpulsq.regression.estimates import Names, default_terms
 
@@ -75,7 +76,7 @@ class Reader:
         elif frames.is_frame(wrapped):
             array, columns = frames.matrix(wrapped, wrapped.columns, name), tuple(wrapped.columns)
         else:
-            array = frames.vector(wrapped, name)
+            array = numbers(wrapped, name)
             columns = None if wrapped.name in (None, "") else (wrapped.name,)
         return array, columns
 
@@ -84,7 +85,7 @@ class Reader:
         several = self.frame is not None and self.are_names(value) and len(value) < len(self.frame)
         if frames.is_frame(wrapped) or (several and set(value) <= set(self.frame.columns)):
             raise ShapeError(f"{name} must be one column of labels. Combine several into one.")
-        return value if wrapped is None else frames.labels(wrapped)
+        return value if wrapped is None else labels(wrapped)
 
     def clusters(self, value: Any) -> tuple[Any, ...]:
         if value is None:
@@ -147,11 +148,11 @@ def read_inputs(
     features: tuple[Any, ...] | None
     targets: tuple[Any, ...] | None
     if is_formula:
-        right, left = formula.designs(X, frame, intercept, reader.unused())
-        X, features, intercept, spec = right
-        targets = tuple(name for target in left for name in target.names)
-        y = np.hstack([target.values for target in left])
-        y = y[:, 0] if len(targets) == 1 else y
+        design = _formulas().design(
+            X, frame, intercept, reader.unused(), weights, missing == "drop"
+        )
+        X, features, y, targets, intercept, spec = design
+        y = y[:, 0] if y.shape[1] == 1 else y
     else:
         (y, targets), spec = reader.numbers(y, "y"), None
         if name == "X" and reader.frame is not None:
@@ -167,6 +168,13 @@ def read_inputs(
     library = None if frame is None else frames.library_of(frame)
     names = _names(X.shape[-1], intercept, features, targets, spec, library)
     return Inputs(X, y, weights, clusters, groups, intercept, names)
+
+
+def _formulas() -> Any:
+    frames.require("formulaic", "A formula", "it, or gpulsq's extra [formula]")
+    from gpulsq.inputs import formula
+
+    return formula
 
 
 def _plain_inputs(X: Any, y: Any, weights: Any, intercept: bool) -> Inputs | None:
@@ -197,16 +205,26 @@ def _names(
 
 def new_rows(X: Any, names: Names, columns: int) -> Array:
     """The rows to predict at, without any intercept. A frame's columns are matched by name."""
-    wrapped = frames.wrap(X, "X")
-    if frames.is_frame(wrapped) and names.formula is not None:
-        return formula.evaluate(names.formula, wrapped).values
+    wrapped, recipe = frames.wrap(X, "X"), names.formula
+    is_series = wrapped is not None and not frames.is_frame(wrapped)
+    if recipe is not None and is_series and _formulas().reads(recipe, wrapped.name):
+        wrapped = wrapped.to_frame()
+    if frames.is_frame(wrapped) and recipe is not None:
+        return _formulas().new_rows(recipe, wrapped)
     if frames.is_frame(wrapped):
         features = wrapped.columns if names.features is None else names.features
         return frames.matrix(wrapped, features, "X")
     if isinstance(X, dict):
         raise InputTypeError("X is a dict. Pass a data frame, as in pandas.DataFrame(X).")
-    X = real_array(X if wrapped is None else frames.vector(wrapped, "X"), "X")
-    return X[:, None] if X.ndim == 1 and columns == 1 else X
+    X = real_array(X if wrapped is None else numbers(wrapped, "X"), "X")
+    if X.ndim != 1 or columns != 1:
+        return X
+    if recipe is not None and not _formulas().reads(recipe, names.terms[-1]):
+        raise InputTypeError(
+            f"X may be values of {names.terms[-1]}, or of what that is made from. Pass a frame "
+            "with the formula's columns or, for values of the term itself, X[:, None]."
+        )
+    return X[:, None]
 
 
 @contextmanager

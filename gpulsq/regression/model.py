@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from gpulsq import thresholds
 from gpulsq.backend.devices import backend_of
 from gpulsq.backend.protocol import Array
@@ -101,7 +103,12 @@ class Model:
     def _unless_zero(
         self, errors: Array, units: Array, members: Index = EVERY, targets: Array | None = None
     ) -> Array:
-        xp, least = self.estimates.backend.xp, pick(self._least_error, members, targets)
+        e, xp = self.estimates, self.estimates.backend.xp
+        if xp is np:  # asking is cheap on the host, but makes a GPU wait
+            sigma = np.sqrt(pick(e.sigma2, members, targets))[:, None]
+            if not (errors < ROBUST_SHARE * units * sigma).any():
+                return errors
+        least = pick(self._least_error, members, targets)
         return xp.where(errors < units * least[:, None], xp.nan, errors)
 
     @cached_property

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpulsq.errors import InputError
-from gpulsq.regression import frames
+from gpulsq.inputs import frames
 from gpulsq.regression.arrays import on_host
 from gpulsq.regression.sandwich import LEVERAGE_MARGIN
 from gpulsq.regression.summary import printable

@@ -10,10 +10,11 @@ import numpy as np
 from gpulsq.backend.protocol import Array, Backend
 from gpulsq.batch.labels import group_rows
 from gpulsq.errors import InputError, ShapeError
+from gpulsq.inputs import frames
 from gpulsq.layout import Layout
 from gpulsq.operand import Index, Operand, cut, length, within
 from gpulsq.problem import FLOAT64
-from gpulsq.regression import distributions, frames
+from gpulsq.regression import distributions
 from gpulsq.regression.arrays import on_host
 from gpulsq.regression.clusters import codes_of
 from gpulsq.regression.estimates import Names

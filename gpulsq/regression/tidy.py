@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpulsq.errors import InputError
-from gpulsq.regression import frames
+from gpulsq.inputs import frames
 from gpulsq.regression.arrays import on_host
 
 if TYPE_CHECKING:

@@ -78,7 +78,7 @@ class Accumulator:
     def _check_and_add(self, A: Any, b: Any, weights: Any) -> None:
         if b is None:
             raise InputTypeError("b is None. Give the targets of these rows, as (n,) or (n, k).")
-        columns, A, b = self._columns.read(A, b, weights)
+        columns, A, b, weights = self._columns.read(A, b, weights)
         if (A := numeric_array(A, "A")).ndim < 2:
             raise ShapeError(
                 f"A has shape {A.shape}, but must be (n, d). For one row, pass A[None] and [b]; "

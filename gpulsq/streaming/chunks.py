@@ -9,6 +9,7 @@ from gpulsq.regression.hac import check_lags
 from gpulsq.regression.results import Fit
 from gpulsq.regression.sandwich import covariance_kind
 from gpulsq.streaming.chunk import Chunk, ChunkProblem, Place, past_missing_labels
+from gpulsq.streaming.columns import Columns
 from gpulsq.streaming.finish import Fitted
 from gpulsq.streaming.plain import Plan
 from gpulsq.streaming.reduction import Reduced, reduce, reduce_groups
@@ -110,14 +111,18 @@ class _Read:
         self.cov, self.rows, self.clustered = cov, 0, False
 
     def _chunks(self) -> Iterator[tuple[Chunk, Place]]:
-        row, labels = 0, None
+        row, labels, columns = 0, None, Columns()
         for number, chunk in enumerate(self.read()):
             own = (chunk.groups is None, len(chunk.clusters))
             if labels not in (None, own):
                 raise InputError("Either every chunk has groups or clusters, or none has.")
             labels, self.clustered = own, bool(chunk.clusters)
             covariance_kind(self.cov, self.clustered)  # before a long pass, not after it
-            yield chunk, self.place._replace(first_row=row, number=number)
+            columns, X, y, weights = columns.read(*chunk[:3])
+            yield (
+                chunk._replace(X=X, y=y, weights=weights),
+                self.place._replace(first_row=row, number=number),
+            )
             row += len(chunk.X)
 
     def reduce(self) -> Reduced:

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from gpulsq.errors import InputError
-from gpulsq.problem import numeric_array
-from gpulsq.regression import frames
+from gpulsq.inputs import frames
 
 
 class Columns(NamedTuple):
@@ -14,14 +13,15 @@ class Columns(NamedTuple):
     names: list[Any] | None = None
     target_names: list[Any] | None = None
 
-    def read(self, A: Any, b: Any, weights: Any) -> tuple["Columns", Any, Any]:
-        """These names with any new ones, and A and b with their columns in that order."""
+    def read(self, A: Any, b: Any, weights: Any) -> tuple["Columns", Any, Any, Any]:
+        """These names with any new ones, and the arrays, with their columns in that order."""
         given = {"A": A, "b": b, "weights": weights}
         wrapped = {name: frames.wrap(value, name) for name, value in given.items()}
         frames.check_indexes(wrapped)
+        A, b, weights = frames.arrays(**given)
         names, A = _in_order(A, wrapped["A"], self.names, "A")
         targets, b = _in_order(b, wrapped["b"], self.target_names, "b")
-        return Columns(names, targets), A, b
+        return Columns(names, targets), A, b, weights
 
     def joined(self, other: "Columns") -> "Columns":
         for own, theirs in zip(self, other, strict=True):
@@ -33,10 +33,9 @@ class Columns(NamedTuple):
         return Columns(self.names or other.names, self.target_names or other.target_names)
 
 
-def _in_order(value: Any, wrapped: Any, known: list[Any] | None, name: str) -> tuple[Any, Any]:
+def _in_order(array: Any, wrapped: Any, known: list[Any] | None, name: str) -> tuple[Any, Any]:
     if wrapped is None:
-        return known, value
-    array = numeric_array(value, name)
+        return known, array
     if not frames.is_frame(wrapped):
         return known or ([wrapped.name] if wrapped.name else None), array
     own = list(wrapped.columns)

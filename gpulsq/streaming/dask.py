@@ -12,9 +12,10 @@ import numpy as np
 
 from gpulsq.backend.cpu import CPU
 from gpulsq.errors import InputError, InputTypeError
+from gpulsq.inputs import frames
 from gpulsq.options import Options
+from gpulsq.problem import unwrapped
 from gpulsq.regression import fit as regression
-from gpulsq.regression import frames
 from gpulsq.regression.inputs import read_inputs
 from gpulsq.regression.results import Fit
 from gpulsq.regression.sandwich import covariance_kind
@@ -39,6 +40,7 @@ def solve(
     inputs = _given(A=A, b=b, weights=weights)
     if dask_stacks.is_stack(inputs):
         return dask_stacks.solve(inputs, options, device)
+    A = inputs["A"]
     if hasattr(type(A), "rechunk") and A.ndim == 2 and A.shape[0] < A.shape[1]:
         return dask_stacks.solve_whole(inputs, options, device)  # smaller than its d x d sums
     return finish.solution(_Table(inputs, _read_system, options, device).reduce(), options)
@@ -69,9 +71,9 @@ def fit(*args: Any, **kwargs: Any) -> Fit:
     ways = 0
     if isinstance(cluster, list | tuple) and any(_has_rows(way) for way in cluster[:2]):
         ways = len(cluster)
-        arguments |= {f"cluster[{way}]": labels for way, labels in enumerate(cluster)}
+        arguments |= {f"cluster[{way}]": unwrapped(some) for way, some in enumerate(cluster)}
     elif cluster is not None:
-        arguments["cluster"] = cluster
+        arguments["cluster"] = unwrapped(cluster)
     inputs = {name: value for name, value in arguments.items() if not _names_columns(name, value)}
     named = {name: value for name, value in arguments.items() if name not in inputs}
     data: Any = arguments.get("data")
@@ -85,7 +87,7 @@ def fit(*args: Any, **kwargs: Any) -> Fit:
 
 
 def _given(**arguments: Any) -> dict[str, Any]:
-    return {name: value for name, value in arguments.items() if value is not None}
+    return {name: unwrapped(value) for name, value in arguments.items() if value is not None}
 
 
 def _is_frame(value: Any) -> bool:
@@ -104,15 +106,8 @@ def _names_columns(name: str, value: Any) -> bool:
 
 
 def _read_system(parts: Mapping[str, Any], place: Place) -> tuple[Chunk, Place]:
-    wrapped = {name: frames.wrap(part, name) for name, part in parts.items()}
-    frames.check_indexes(wrapped)
-    arrays = dict(parts)
-    for name, value in wrapped.items():
-        if frames.is_frame(value):
-            arrays[name] = frames.matrix(value, value.columns, name)
-        elif value is not None:
-            arrays[name] = frames.vector(value, name)
-    return Chunk(arrays["A"], arrays["b"], arrays.get("weights")), place._replace(arrays=("A", "b"))
+    A, b, weights = frames.arrays(A=parts["A"], b=parts["b"], weights=parts.get("weights"))
+    return Chunk(A, b, weights), place._replace(arrays=("A", "b"))
 
 
 def _read_regression(
