@@ -101,7 +101,9 @@ def accuracy_of(
     # since it leaves one minimiser.
     rounded = np.finfo(design).dtype == np.float32 and options.rcond is None and not options.ridge
     promised_kappa = thresholds.PROMISED_KAPPA["single" if rounded else "double"]
-    cutoff = thresholds.rank_cutoff(columns, 2.0**-23 if rounded else 0.0)
+    cutoff = thresholds.rank_cutoff(columns, thresholds.SINGLE_EPS if rounded else 0.0)
+    if single and options.ridge and options.rcond is None:
+        cutoff = thresholds.SINGLE_X_FLOOR
     limits = Limits(
         ridge=options.ridge,
         drop=options.missing == "drop",

@@ -26,6 +26,7 @@ from gpulsq.regression import frames
 from gpulsq.regression.arrays import on_host
 from gpulsq.regression.ridge import fixed
 from gpulsq.regression.ridge.data import Regression, penalties
+from gpulsq.regression.ridge.line import Line, Singular
 from gpulsq.regression.ridge.path import predict
 from gpulsq.regression.ridge.search import Search
 from gpulsq.result import Method
@@ -96,7 +97,7 @@ class _Linear(MultiOutputMixin, RegressorMixin, BaseEstimator):
         else:
             self.feature_names_in_ = names
 
-    def _fit_line(self, X: Array, y: Array, weights: Array, alphas: Any) -> fixed.Line:
+    def _fit_line(self, X: Array, y: Array, weights: Array, alphas: Any) -> Line:
         """With one penalty as a float, or several in an array. The line lies where X does."""
         intercept, targets = bool(self.fit_intercept), 1 if y.ndim < 2 else y.shape[1]
         if not isinstance(alphas, float):
@@ -189,7 +190,7 @@ class LinearRegression(_Linear):
         """Found when first read."""
         backend = backend_of(self._singular.source)
         with backend.session(self._order):
-            self._singular = fixed.Singular(self.rank_, self._singular.values())
+            self._singular = Singular(self.rank_, self._singular.values())
             padded = backend.xp.zeros(self._order, self.coef_.dtype)
             padded[: self.rank_] = self._singular.source
         return padded

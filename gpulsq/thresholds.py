@@ -50,6 +50,13 @@ PLAIN_RESIDUAL_GROWTH = 1e3
 # No coefficient of a dependence that is above this share of the whole is taken for noise.
 DEPENDENCE_NOISE_LIMIT = 1e-3
 
+SINGLE_EPS = 2.0**-23
+# Rounding x to single precision moves A x by a fifth of eps |D x|: by 2% of |b| at this gain.
+SINGLE_FIT_GAIN_LIMIT = (0.1 / SINGLE_EPS) ** 2
+# Along a scaled singular value below this, that rounding undoes many times what x would fit.
+# It is well below what rounding the data leaves of a zero, which is a fifth of eps.
+SINGLE_X_FLOOR = SINGLE_EPS / 32
+
 # From this order, the eigenvalues of R'R take half the time of R's singular values.
 EIGENVALUE_ORDER = 24
 

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 from gpulsq.errors import InputError, InputTypeError, NonFiniteError, ShapeError
-from gpulsq.regression.ridge import ridge_cv, scores, spectrum
+from gpulsq.regression.ridge import ridge_cv, scores, spectrum, tall, wide
 
 ALPHAS = [0.0, 1e-10, 1e-3, 1.0, 1e4]
 exactly = np.vectorize(mpmath.mpf, otypes=[object])
@@ -234,7 +234,7 @@ def test_an_ill_conditioned_design_that_is_too_tall_to_store(monkeypatch):
     X, y, w = random_data(40_000, 6, 2)
     spoil("polynomial", X, y)
     expected = ridge_cv(X, y, ALPHAS, weights=w)
-    monkeypatch.setattr(spectrum, "KEPT_BLOCKS", 0)
+    monkeypatch.setattr(tall, "KEPT_BLOCKS", 0)
     found = ridge_cv(X, y, ALPHAS, weights=w)
     np.testing.assert_allclose(found.errors, expected.errors, rtol=1e-9)
     np.testing.assert_allclose(found.coef, expected.coef, rtol=1e-9)
@@ -369,7 +369,7 @@ def test_predict_never_uses_a_masked_entry():
 @pytest.mark.parametrize("intercept", [True, False])
 @pytest.mark.parametrize("targets", [2, 70])
 def test_a_well_conditioned_wide_design_is_never_rotated(device, monkeypatch, targets, intercept):
-    monkeypatch.setattr(spectrum, "graded_svd", None)
+    monkeypatch.setattr(wide, "graded_svd", None)
     X, y, w = random_data(12, 60, targets)
     folds, alphas = by_label(np.arange(12) // 4), [1e-3, 10.0]
     inputs = device.put(X + 1e4 * intercept), device.put(y), alphas

@@ -229,6 +229,8 @@ def _solve_wide(a: Array, b: Array, job: Job) -> tuple[Array, Array, list[float]
         x = a.T.dot(whitener.dot(whitener.T.dot(b)))
         sizes = np.einsum("i...,i...", x, x) if b.ndim > 1 else x.dot(x)
         in_range = (sizes >= thresholds.SMALLEST_SQUARE) & (sizes <= thresholds.LARGEST_SQUARE)
+        if job.accuracy.dtype == _SINGLE:  # the fit must survive the rounding of x
+            in_range &= squares.max() * (whitener**2).sum() <= thresholds.SINGLE_FIT_GAIN_LIMIT
     if rank < rows or gain**0.5 * thresholds.RESIDUAL_ROUNDING > tolerance or not in_range.all():
         return None
     return x, found[0][2 * rows :], [cond, rank, method]

@@ -94,6 +94,10 @@ def _of_rank(
     # With no gap at the cutoff, the shortest x in the user's units may lie so far along directions
     # that are only nearly null that nothing of the fit survives. Unit columns then decide.
     hopeless = ~(found.gain <= thresholds.REFINABLE_GAIN_LIMIT)
+    if system.problem.real_dtype == np.float32:
+        gain = backend.squares(found.matrix() * system.norms[:, :, None]).sum(axis=1)
+        unavoidable = thresholds.KAPPA_MARGIN * (values[:, :rank] ** -2).sum(axis=1)
+        hopeless |= gain > xp.maximum(unavoidable, thresholds.SINGLE_FIT_GAIN_LIMIT)
     if hopeless.any():
         for_unit_columns = vectors[:, :, :rank] / system.norms[:, :, None]
         found = _within(system, upper, xp.where(hopeless[:, None, None], for_unit_columns, basis))

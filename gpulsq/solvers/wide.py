@@ -60,6 +60,10 @@ def factorize(system: System) -> tuple[list[Part], Array]:
         members = positions(flipped_system.members, xp)
         noise = factorization.gain * spread[members] * thresholds.UNIT_ROUNDOFF**2
         usable = noise <= max(problem.tolerance, thresholds.TOLERANCE["double"])
+        if problem.real_dtype.itemsize == 4:  # the fit must survive the rounding of x
+            by_row = backend.squares(factorization.matrix().swapaxes(1, 2))
+            gain = (by_row * (weights[members] != 0)).max(axis=1) * squares[members].max(axis=1)
+            usable &= gain <= thresholds.SINGLE_FIT_GAIN_LIMIT
         if factorization.rank < rows:
             # Then the weights matter, and the rank must be the one that unit columns would give.
             same_rank = spread[members] * problem.cutoff * problem.promised_kappa <= 1

@@ -1,6 +1,7 @@
 """The inputs of a ridge regression: one design, its penalties, and subsets of its rows."""
 
 from collections.abc import Iterator
+from copy import copy
 from functools import cached_property
 from itertools import pairwise
 from numbers import Integral
@@ -12,8 +13,8 @@ from gpulsq.backend.protocol import Array, Limits, Tile
 from gpulsq.batch.labels import group_rows
 from gpulsq.errors import InputError, InputTypeError, NonFiniteError, ShapeError
 from gpulsq.operand import Index
-from gpulsq.options import solve_options
-from gpulsq.problem import Problem
+from gpulsq.options import accuracy_of, solve_options
+from gpulsq.problem import Problem, float_type
 from gpulsq.regression.arrays import on_host, real_array
 from gpulsq.solvers import survey
 from gpulsq.solvers.system import System
@@ -56,9 +57,22 @@ class Regression(Problem):
         )
 
         self.rss_tolerance = UNUSED_RSS_TOLERANCE
+        # The estimators round their coefficients to X's type, whatever y's is.
+        self.real_dtype = float_type(X)
+        self.cutoff = self.cutoff_under(ridge)
 
     def limits(self, tile: Tile) -> Limits:
-        return super().limits(tile)._replace(rss_tolerance=self.rss_tolerance)
+        return super().limits(tile)._replace(rss_tolerance=self.rss_tolerance, cutoff=self.cutoff)
+
+    def cutoff_under(self, alpha: float) -> float:
+        dtype = self.real_dtype
+        return accuracy_of(dtype, dtype, self.columns, solve_options("auto", alpha)).cutoff
+
+    def variant(self, ridge: float, cutoff: float) -> "Regression":
+        """The same rows, for a solve that also finds the whitener and the null space."""
+        other = copy(self)
+        other.options, other.cutoff, other.inference = solve_options("auto", ridge), cutoff, True
+        return other
 
     def refuse(self, name: str, member: int, row: int, column: int, value: Any) -> NoReturn:
         if name == "A":
@@ -121,6 +135,10 @@ class Sample(Source):
 
     def system(self) -> System:
         return System.whole(self.problem, self.problem.source if self.rows is None else self)
+
+    def subset(self, rows: Array) -> "Sample":
+        """By their positions in this sample."""
+        return Sample(self.problem, rows if self.rows is None else self.rows[rows])
 
     def total_weight(self) -> Array:
         return self.count if self.weights is None else self.weights.sum()

@@ -13,8 +13,7 @@ from gpulsq.errors import ShapeError
 from gpulsq.regression.estimates import Names
 from gpulsq.regression.inputs import errors_in_terms_of, new_rows, read_inputs
 from gpulsq.regression.ridge.data import Regression, penalties, splits
-from gpulsq.regression.ridge.scores import held_out, leave_one_out
-from gpulsq.regression.ridge.spectrum import decompose, for_coefficients
+from gpulsq.regression.ridge.fits import Fits
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,15 +106,15 @@ def _path(
     backend, xp = problem.backend, problem.backend.xp
     with backend.session(problem.order):
         alphas = xp.asarray(tried)
-        spectrum = decompose(problem.sample())
+        fits = Fits(problem.sample(), tried)
         if cv is None:
-            errors = leave_one_out(spectrum, alphas) / spectrum.sample.total_weight()
+            errors = fits.leave_one_out() / fits.sample.total_weight()
         else:
-            errors = _fold_errors(problem, cv, alphas)
+            errors = _fold_errors(problem, cv, tried)
         problem.require_finite(errors)
         scores = errors if per_target else errors.sum(axis=1, keepdims=True) + 0 * errors[:1]
         best = alphas[scores.argmin(axis=0)]
-        coef, level = for_coefficients(spectrum).solve(best)
+        coef, level = fits.line(best)[:2]
 
         def result(values: Array) -> Array:
             return problem.delivered(values[..., 0] if problem.vectors else values)
@@ -123,9 +122,9 @@ def _path(
         return result(coef), result(level), result(best), problem.delivered(alphas), result(errors)
 
 
-def _fold_errors(problem: Regression, cv: Any, alphas: Array) -> Array:
+def _fold_errors(problem: Regression, cv: Any, alphas: np.ndarray) -> Array:
     sums, weight = 0.0, 0.0
     for train, test in splits(problem, cv):
-        sums += held_out(decompose(train), test, alphas)
+        sums += Fits(train, alphas).held_out(test)
         weight += test.total_weight()
     return sums / weight

@@ -9,15 +9,17 @@ from operator import add
 from typing import Any, NamedTuple
 
 from gpulsq.backend.protocol import Array
-from gpulsq.errors import InputError
 from gpulsq.operand import cut, length, positions
 from gpulsq.regression.ridge.data import SHORT_AXIS, Sample
-from gpulsq.regression.ridge.spectrum import Spectrum, block_elements, decompose, tile_elements
+from gpulsq.regression.ridge.spectrum import Spectrum, block_elements, row_runs, tile_elements
+from gpulsq.thresholds import UNIT_ROUNDOFF
 
 # One minus a leverage has an error of about 1e-15. Below this the row is left out by refitting.
 LEAST_SLACK = 1e-7
-# A row of a wide design with less than this outside the column space has only rounding there.
+# A row with less than this outside the column space has only rounding there.
 OUTSIDE_NOISE = 1e-22
+# Such a row is refitted too, if rounding may move its error by this share of a residual.
+LONE_ROW_ERROR = 1e-4
 # In place of zero, so that a leverage of one has its limit: a root of alpha over the least s.
 LEAST_ROOT = 2.0**-60
 # Gains are smooth in s and alpha, so a few mixtures of them give all the others to this accuracy.
@@ -52,21 +54,22 @@ def held_out(
     return _sweep(spectrum, test, -spectrum.kept(alphas), blocks, residuals)
 
 
-def leave_one_out(spectrum: Spectrum, alphas: Array, residuals: Array | None = None) -> Array:
-    """The same for each of the spectrum's own rows, predicted from all the others."""
+def leave_one_out(
+    spectrum: Spectrum, alphas: Array, residuals: Array | None = None
+) -> tuple[Array, Array]:
+    """The same for the spectrum's own rows, each predicted from all the others.
+
+    Also returns the rows that are not in those sums, since only a refit can score them.
+    """
     sample, backend, xp = spectrum.sample, spectrum.sample.backend, spectrum.sample.backend.xp
     count, outside = sample.count, spectrum.outside
-    if count < 2:
-        raise InputError("Leave-one-out needs two rows or more, but there is 1 sample.")
     spectrum.keep_coordinates()
     smallest, sound = int(alphas.argmin()), xp.empty(count, bool)
     if outside is None:
         gains = -spectrum.kept(alphas)
     else:
         # U is square, so summing what the fit gives up avoids all cancellation.
-        least = xp.minimum(spectrum.values.min(), 1.0) if len(spectrum.values) else 1.0
-        ratios = spectrum.values[:, None] / xp.maximum(xp.sqrt(alphas), LEAST_ROOT * least)
-        gains = 1 / (1 + ratios * ratios)
+        gains = _given_up(spectrum, alphas)
         rest, floor = xp.zeros(count), LEAST_SLACK * (gains.max(axis=0) if len(gains) else 0.0)
         if outside.size:
             rest = (outside * outside).sum(axis=1)
@@ -106,11 +109,55 @@ def leave_one_out(spectrum: Spectrum, alphas: Array, residuals: Array | None = N
         return block
 
     sums = _sweep(spectrum, sample, gains, blocks, residuals)
-    for row in backend.nonzero(~sound).tolist():
-        rows = positions(sample.numbers(sample.every), xp)
-        others = decompose(Sample(sample.problem, xp.concatenate([rows[:row], rows[row + 1 :]])))
-        sums += held_out(others, Sample(sample.problem, rows[row : row + 1]), alphas, residuals)
-    return sums
+    doubtful = backend.nonzero(~sound)
+    if outside is None and len(doubtful):
+        lone_sums, doubtful = _lone_rows(spectrum, alphas, doubtful, residuals)
+        sums += lone_sums
+    return sums, doubtful
+
+
+def _given_up(spectrum: Spectrum, alphas: Array) -> Array:
+    """One minus `Spectrum.kept`, with no cancellation."""
+    xp = spectrum.sample.backend.xp
+    least = xp.minimum(spectrum.values.min(), 1.0) if len(spectrum.values) else 1.0
+    ratios = spectrum.values[:, None] / xp.maximum(xp.sqrt(alphas), LEAST_ROOT * least)
+    return 1 / (1 + ratios * ratios)
+
+
+def _lone_rows(
+    spectrum: Spectrum, alphas: Array, suspects: Array, residuals: Array | None
+) -> tuple[Array, Array]:
+    """The errors of those rows that least squares fits exactly, and which rows are left.
+
+    Such a row, as the only one of its category, has nothing outside the column space. So it is
+    scored as in a wide design, from what the penalty gives up.
+    """
+    sample, backend, xp = spectrum.sample, spectrum.sample.backend, spectrum.sample.backend.xp
+    basis, gains = spectrum.basis_at(suspects), _given_up(spectrum, alphas)
+
+    def outside_squares(rows: slice) -> Array:
+        own = positions(rows, xp)[:, None] == suspects
+        return backend.squares((spectrum.basis(rows) @ basis.T - own)[None])[0]
+
+    def magnitudes(rows: slice) -> Array:
+        return xp.abs(sample.design(rows, spectrum.origin)).sum(axis=0)
+
+    exact = backend.fold(outside_squares, row_runs(sample), add) <= OUTSIDE_NOISE
+    slack = (basis * basis) @ gains
+    # A row of U is rounded at the size of its own row of X, and of the mean that is taken off it.
+    entries = xp.abs(sample.subset(suspects).design(slice(0, len(suspects)), spectrum.origin))
+    entries += backend.fold(magnitudes, row_runs(sample), add) / sample.count
+    rounding = UNIT_ROUNDOFF * entries @ xp.abs(spectrum.directions)
+    is_lone = exact & (rounding @ gains < LONE_ROW_ERROR * slack).all(axis=1)
+    if not len(lone := backend.nonzero(is_lone)):
+        return 0.0, suspects
+    basis, factors = basis[lone], 1 / slack[lone]
+
+    def blocks(run: slice) -> Callable[[slice], Block]:
+        return lambda rows: Block(basis[rows], None, factors[rows])
+
+    sums = _sweep(spectrum, sample.subset(suspects[lone]), gains, blocks, residuals)
+    return sums, suspects[backend.nonzero(~is_lone)]
 
 
 def _sweep(

@@ -8,8 +8,7 @@ import numpy as np
 from gpulsq.backend.protocol import Array
 from gpulsq.operand import cut, positions
 from gpulsq.regression.ridge.data import Regression, Sample, splits
-from gpulsq.regression.ridge.scores import held_out, leave_one_out
-from gpulsq.regression.ridge.spectrum import decompose, for_coefficients
+from gpulsq.regression.ridge.fits import Fits
 
 # From y and predictions, both (n, k), and any weights, on the host: one score, or k of them.
 Score: TypeAlias = Callable[[np.ndarray, np.ndarray, Any], list[float]]
@@ -20,20 +19,20 @@ class Search:
 
     def __init__(self, problem: Regression, alphas: np.ndarray, score: Score | None) -> None:
         self.problem, self.score = problem, score
-        self.backend, self.alphas = problem.backend, problem.backend.xp.asarray(alphas)
-        self.spectrum = decompose(problem.sample())
+        self.backend, self.alphas = problem.backend, alphas
+        self.fits = Fits(problem.sample(), alphas)
 
     def solve(self, alphas: np.ndarray) -> tuple[Array, Array]:
-        return for_coefficients(self.spectrum).solve(self.backend.xp.asarray(alphas))
+        return self.fits.line(self.backend.xp.asarray(alphas))[:2]
 
     def leave_one_out(self, store: bool) -> tuple[np.ndarray, Array | None]:
         """Also, if `store`, each row's squared errors, or its predictions if there is a `score`."""
         problem = self.problem
         results = self._room() if store or self.score else None
-        sums = leave_one_out(self.spectrum, self.alphas, results)
+        sums = self.fits.leave_one_out(results)
         problem.require_finite(sums)
         if self.score:
-            scores = self._scored(self.spectrum.sample, results)
+            scores = self._scored(self.fits.sample, results)
         else:
             scores = self.backend.to_host(sums) / -problem.rows
         if not store or results is None:
@@ -48,7 +47,7 @@ class Search:
         problem, xp = self.problem, self.backend.xp
         residuals, total, count = self._room() if self.score else None, 0.0, 0
         for train, scored in splits(problem, cv):
-            sums = held_out(decompose(train), scored, self.alphas, residuals)
+            sums = Fits(train, self.alphas).held_out(scored, residuals)
             problem.require_finite(sums)
             if self.score:
                 scores = self._scored(scored, residuals)

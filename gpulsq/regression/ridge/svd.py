@@ -5,7 +5,6 @@ would cost every other feature nine digits.
 """
 
 import math
-from collections.abc import Callable
 from operator import add
 from typing import NamedTuple
 
@@ -20,7 +19,7 @@ MOST_PROJECTIONS = 16
 
 
 class Graded(NamedTuple):
-    """matrix @ right = left * values, and matrix @ null is noise."""
+    """matrix @ right = left * values, and matrix @ null is what lies past the rank."""
 
     left: Array  # (d, r)
     values: Array  # (r,), descending
@@ -31,7 +30,6 @@ class Graded(NamedTuple):
 def graded_svd(
     backend: Backend,
     matrix: Array,
-    is_noise: Callable[[Array], Array] | None = None,
     most: float = math.inf,
     eigen: tuple[Array, Array] | None = None,
 ) -> Graded:
@@ -39,14 +37,14 @@ def graded_svd(
 
     As in one-sided Jacobi, each row then has rounding errors of its own size alone. Each round
     takes its rotation from a Gram matrix, keeps the large columns, and goes on with the others.
-    `is_noise` says which of the columns it is given count as zero; `most` is the rank, if known.
+    It decides no rank: `most` is that, where it is below m.
     `eigen` is `gram_eigen` of the matrix's Gram matrix, where the caller has it.
     """
     xp, (rows, columns) = backend.xp, matrix.shape
     left, right = xp.empty((columns, rows)).T, xp.empty((columns, columns)).T
     values, turned = xp.empty(columns), None
-    rank, end = 0, columns  # the null vectors fill `right` from its end
-    while rank < min(end, most) and (size := _largest(matrix)):
+    rank, end = 0, min(columns, most)
+    while rank < end and (size := _largest(matrix)):
         in_range = eigen is not None or 1e-100 < size < 1e100
         unit = 1.0 if in_range else 2.0 ** min(1000, -math.frexp(size)[1])
         if eigen is None:
@@ -55,24 +53,13 @@ def graded_svd(
         matrix = _product(backend, matrix, rotation)
         turned = rotation if turned is None else turned @ rotation
         large = int((squares >= RESOLVED_SHARE * squares[0]).sum())
-        kept: Array = slice(0, large)
-        if is_noise is not None and (noise := is_noise(matrix[:, :large])).any():
-            kept, dropped = backend.nonzero(~noise), backend.nonzero(noise)
-            end -= len(dropped)
-            right[:, end : end + len(dropped)] = turned[:, dropped]
-        found = xp.sqrt(squares[kept]) / unit
-        new = slice(rank, rank + len(found))
-        xp.divide(matrix[:, kept], found, out=left[:, new])
-        values[new], right[:, new], rank = found, turned[:, kept], new.stop
+        found, new = xp.sqrt(squares[:large]) / unit, slice(rank, rank + large)
+        xp.divide(matrix[:, :large], found, out=left[:, new])
+        values[new], right[:, new], rank = found, turned[:, :large], new.stop
         matrix, turned = matrix[:, large:], turned[:, large:].copy()
-        if 0 < rank < min(end, most):
+        if rank < end:
             _deflate(matrix, turned, Graded(left[:, :rank], values[:rank], right[:, :rank], None))
-        if is_noise is not None and rank < end and (noise := is_noise(matrix)).any():
-            kept, dropped = backend.nonzero(~noise), backend.nonzero(noise)
-            end -= len(dropped)
-            right[:, end : end + len(dropped)] = turned[:, dropped]
-            matrix, turned = matrix[:, kept], turned[:, kept]
-    right[:, rank:end] = xp.eye(columns) if turned is None else turned
+    right[:, rank:] = xp.eye(columns) if turned is None else turned
     return Graded(left[:, :rank], values[:rank], right[:, :rank], right[:, rank:])
 
 
