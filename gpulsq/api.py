@@ -57,7 +57,7 @@ def solve(
             a GPU if there is one. Results come back to where the input is.
     """
     options = solve_options(method, ridge, missing, rcond, precise)
-    if not type(A) is type(b) is np.ndarray or weights is not None:
+    if weights is not None or not _are_numbers(A, b):
         if is_dask(A, b, weights):
             from gpulsq.streaming import dask
 
@@ -67,6 +67,10 @@ def solve(
         weights = None if weights is None else numeric_array(weights, "weights")
     found = small.solve(A, b, weights, options, device)
     return found or stacks.solve(Problem(A, b, weights, options, device))
+
+
+def _are_numbers(A: Any, b: Any) -> bool:
+    return type(A) is type(b) is np.ndarray and not (A.dtype.hasobject or b.dtype.hasobject)
 
 
 def _required(b: Any) -> Any:
@@ -166,7 +170,7 @@ def pinv(A: Any, *, rcond: float | None = None, device: str | None = None) -> Ar
 
     `rcond` is as in `numpy.linalg.pinv`. To solve a problem, `solve` is faster and more accurate.
     """
-    if type(A) is not np.ndarray:
+    if not _are_numbers(A, A):
         (A,) = frames.arrays(A=A)
     A, options = numeric_array(A, "A"), _DEFAULTS if rcond is None else Options(rcond=rcond)
     if (found := small.pinv(A, options, device)) is not None:
@@ -185,7 +189,7 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Array, Array, Arr
         rank: (...).
         s: (..., min(n, d)). The singular values of a.
     """
-    if not type(a) is type(b) is np.ndarray:
+    if not _are_numbers(a, b):
         a, b = frames.arrays(A=a, b=b)
     a, b = numeric_array(a, "A"), numeric_array(_required(b), "b")
     options = solve_options("auto", 0.0, "raise", rcond, False)

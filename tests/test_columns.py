@@ -220,6 +220,21 @@ def test_the_frames_of_chunks_are_matched_by_name():
     assert_allclose(found.coef, least_squares([Z, WHOLE]))
 
 
+def test_an_array_of_python_numbers():
+    design = np.array([[True, Decimal(value)] for value in Z])
+    y, rows = np.array(with_null(Y)), slice(1, None)
+    expected = least_squares([Z], rows=rows)
+    assert_allclose(solve(design, y, missing="drop").x, expected)
+    assert_allclose(fit(design[:, 1], y, missing="drop").coef, expected)
+    assert_allclose(gpulsq.lstsq(design[rows], y[rows])[0], expected)
+    assert_allclose(Accumulator(missing="drop").update(design, y).solve().x, expected)
+
+
+def test_weights_for_each_target_are_matched_by_name():
+    targets, weights = pd.DataFrame({"a": Y, "b": Y}), pd.DataFrame({"b": WHOLE, "a": 1})
+    assert_allclose(fit(Z, targets, weights=weights).coef[:, 0], least_squares([Z]))
+
+
 def test_frames_that_only_a_solver_takes():
     twice = pd.concat([pd.Series(np.ones(N, bool), name="a"), pd.Series(Z, name="a")], axis=1)
     assert_allclose(solve(twice, Y).x, least_squares([Z]))

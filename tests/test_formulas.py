@@ -215,6 +215,7 @@ def test_awkward_names():
         ("poly(y, 20):poly(id, 20):bs(y, df=20)", "expands to 8,000 columns"),
         ("(" + "+".join(f"x{j}" for j in range(40)) + ")**9", "too many terms"),
         ("*".join(f"x{j}" for j in range(40)), "too many terms"),
+        (":".join(f"C(id // {2**j} % 2)" for j in range(11)), "crosses over 8 categories"),
         ("(id + y)**999999999", "too many terms"),
     ],
     ids=lambda text: text[:25],

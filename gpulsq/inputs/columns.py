@@ -83,12 +83,13 @@ def kind_in_pandas(column: Any) -> Kind:
     return _kind_of_objects(column.dropna().to_numpy(object))
 
 
+def _kind_of_type(own: type) -> Kind:
+    return next((kind for some, kind in _OF_OBJECT if issubclass(own, some)), Kind.UNUSABLE)
+
+
 def _kind_of_objects(present: np.ndarray) -> Kind:
     types = set(map(type, present))
-    kinds = {
-        next((kind for some, kind in _OF_OBJECT if issubclass(own, some)), Kind.UNUSABLE)
-        for own in types
-    }
+    kinds = set(map(_kind_of_type, types))
     if types == {Decimal} and all(value.as_tuple().exponent == 0 for value in present):
         return Kind.WHOLE  # as databases give their keys
     if len(kinds) < 2:
@@ -135,6 +136,14 @@ def numbers(series: Any, name: str) -> np.ndarray:
     if kind is Kind.WHOLE and series.implementation.is_pyarrow():  # it refuses to round in a cast
         return series.to_numpy().astype(np.float64)
     return (series if own is np.float32 else series.cast(nw.Float64)).to_numpy()
+
+
+def unboxed(value: Any) -> Any:
+    """In float64 if it is a NumPy array of Python numbers and None. Anything else is unchanged."""
+    if type(value) is not np.ndarray or value.dtype != object or not value.ndim:
+        return value
+    kinds = {_kind_of_type(own) for own in set(map(type, value.flat)) - {type(None)}}
+    return value.astype(np.float64) if kinds <= NUMBERS else value
 
 
 def labels(series: Any) -> np.ndarray:

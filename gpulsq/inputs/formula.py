@@ -121,16 +121,19 @@ def design(
         return ~reduce(np.logical_or, gaps, np.zeros(len(rows), bool))
 
     kept = complete(right)
-    if count and not kept.any():
-        raise InputError(f"No row has a value for every term of {text!r}.")
-    if drop:
+    if drop and kept.any():
         targets = weighed[rows] & np.transpose([complete([term]) for term in left])
         with_target = kept & targets.any(axis=1)
         kept = with_target if with_target.any() else kept
-    if drop and not kept.all():
-        for learner in learners.values():
-            learner.narrow(rows, kept)
-        rows = rows[kept]
+        if not kept.all():
+            for learner in learners.values():
+                learner.narrow(rows, kept)
+            rows = rows[kept]
+    if count and coding.any_gap({n: learners[n].values for n in _names(right)}, len(rows)).all():
+        raise InputError(
+            f"No row has a value for every term of {text!r}. One null or infinity is enough to "
+            "spoil a statistic of a whole column; remove it, or use np.nanmean for np.mean."
+        )
 
     counted = _Rows(rows, count, drop)
     Y, names = zip(*(_target(term, learners, counted) for term in left), strict=True)

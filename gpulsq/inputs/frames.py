@@ -10,7 +10,7 @@ import numpy as np
 from gpulsq.backend.cpu import CPU
 from gpulsq.backend.protocol import Array
 from gpulsq.errors import InputError, InputTypeError
-from gpulsq.inputs.columns import labels, numbers
+from gpulsq.inputs.columns import labels, numbers, unboxed
 
 _MARKS_OF_A_FRAME = ("iloc", "__arrow_c_stream__", "__arrow_c_array__", "collect")
 _NOT_IN_MEMORY = ("__dask_graph__", "__cuda_array_interface__")
@@ -125,6 +125,7 @@ def matrix(frame: Any, columns: Sequence[Any], name: str) -> np.ndarray:
 
 def arrays(**given: Any) -> list[Any]:
     """The arguments of a solver, with frames and series as arrays. The first is the design."""
+    given = {name: own if name == "groups" else unboxed(own) for name, own in given.items()}
     values = list(given.values())
     if not any(map(_may_be_labelled, values)):
         return values

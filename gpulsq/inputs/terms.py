@@ -14,6 +14,8 @@ from gpulsq.errors import InputError
 MOST_COLUMNS, MOST_NUMBERS = 5000, 1 << 30
 # To expand (a + b + ...)**p the parser forms every product of p terms, in every order.
 MOST_PRODUCTS = 1_000_000
+# Each category in a:b:c:... doubles the subsets that it adds. formulaic takes their cube in time.
+MOST_NEW_SUBSETS = 2**8
 
 
 def parse(text: str, spare: Sequence[Any], intercept: bool) -> tuple[list[Any], list[Any]]:
@@ -78,10 +80,16 @@ def check_size(
         sizes[term] = math.prod(max(widths[name], 1 + (name in coded)) for name in names)
         if sizes[term] > most:
             _refuse(term, sizes[term], widths, coded, rows)
+        before = len(blocks)
         for count in range(len(categories) + 1):
             for some in combinations(categories, count):
                 block = frozenset((*some, *others))
                 blocks[block] = math.prod(widths[name] - (name in coded) for name in block)
+        if len(blocks) - before > MOST_NEW_SUBSETS:
+            raise InputError(
+                f"The term {term} crosses over 8 categories. Join them into one column, or write * "
+                "in place of : so that their lower terms are there too."
+            )
     if sum(blocks.values()) > most:
         _refuse(max(sizes, key=sizes.__getitem__), sum(blocks.values()), widths, coded, rows)
     return sum(blocks.values())

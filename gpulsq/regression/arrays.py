@@ -7,11 +7,12 @@ import numpy as np
 from gpulsq.backend.devices import as_array, backend_of
 from gpulsq.backend.protocol import Array
 from gpulsq.errors import InputTypeError
+from gpulsq.inputs.columns import unboxed
 from gpulsq.problem import numeric_array
 
 
 def real_array(value: Any, name: str) -> Array:
-    array = numeric_array(value, name)
+    array = numeric_array(unboxed(value), name)
     if array.dtype.kind == "c":
         raise InputTypeError(
             f"{name} is complex, and regression takes real data. gpulsq.solve gives complex "

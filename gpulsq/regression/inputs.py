@@ -143,7 +143,7 @@ def read_inputs(
         raise InputTypeError(f"The data must be a data frame, not {type(given).__name__}.")
     reader = Reader(frame, name)
 
-    weights = None if weights is None else reader.numbers(weights, "weights")[0]
+    weights, weighed = (None, None) if weights is None else reader.numbers(weights, "weights")
     clusters, groups = reader.clusters(cluster), reader.labels(groups, groups_name)
     features: tuple[Any, ...] | None
     targets: tuple[Any, ...] | None
@@ -162,6 +162,8 @@ def read_inputs(
             X, features = reader.numbers(X, "X")
             X = X[:, None] if X.ndim == 1 else X
     frames.check_indexes(reader.indexed)
+    if weighed and targets and weighed != targets and set(weighed) == set(targets):
+        weights = weights[:, [weighed.index(target) for target in targets]]
     if X.ndim == 0:
         raise ShapeError("X is a single number, but must be (..., n, d).")
 
