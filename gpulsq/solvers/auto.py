@@ -125,8 +125,9 @@ def _solve_targets(system: System, part: Part, answer: Answer) -> tuple[Array, A
     if part.transposed is None:
         members, _, _, targets = system.source.shape
         cheap = members * targets <= FEW_TARGETS and not system.problem.options.precise
-        # The model of the first step's error is that of a Gram matrix.
-        goal = Goal(system.problem.tolerance, cheap, always_step=not part.factorization.squared)
+        # Unless it was asked for, a factor that is not A'A's is that of an ill-conditioned A.
+        suspect = not (part.factorization.squared or system.problem.options.factors_rows)
+        goal = Goal(system.problem.tolerance, cheap, always_step=suspect)
         x, _, rss, _ = refine(system, part.factorization, goal)
     else:
         x, rss = wide.solve(system, part)

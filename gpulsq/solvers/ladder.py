@@ -8,7 +8,7 @@ from gpulsq.errors import MethodError
 from gpulsq.operand import within
 from gpulsq.problem import working_type
 from gpulsq.solvers import from_sums, normal, qr, survey, svd
-from gpulsq.solvers.factorization import Factorization, Part
+from gpulsq.solvers.factorization import Factorization, Part, has_full_rank
 from gpulsq.solvers.normal import Gram
 from gpulsq.solvers.system import System
 
@@ -77,13 +77,18 @@ def climb(system: System, raw_gram: Array | None, raises: bool) -> Iterator[Part
     if options.method != "qr":
         yield from svd.factor(system, upper)
         return
-    deficient = svd.ranks(system, upper) < columns
-    if raises and deficient.any():
-        yield from _refuse(system.select(backend.nonzero(deficient)), "is rank-deficient")
-    members = backend.nonzero(~deficient)
-    if len(members):
-        system = system.select(members)
-        yield Part(system, qr.from_triangle(system, upper[members], system.norms))
+    full = xp.zeros(system.shape[0], bool)
+    if not short:
+        factorization = qr.from_triangle(system, upper, system.norms)
+        full = has_full_rank(system, factorization)
+        if not len(doubtful := backend.nonzero(~full)):
+            yield Part(system, factorization)
+            return
+        full[doubtful] = svd.ranks(system.select(doubtful), upper[doubtful]) == columns
+    if raises and not full.all():
+        yield from _refuse(system.select(backend.nonzero(~full)), "is rank-deficient")
+    if len(members := backend.nonzero(full)):
+        yield Part(system.select(members), factorization.select(members))
 
 
 def _normal(system: System, gram: Gram) -> Iterator[tuple[Array, Factorization]]:

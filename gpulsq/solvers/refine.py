@@ -17,6 +17,8 @@ from gpulsq.thresholds import FEW_TARGETS
 # What a target needs next: a pass at one of EXTRA_BITS, a pass for its rss alone, or nothing.
 RSS_ONLY = len(thresholds.EXTRA_BITS)
 DONE = RSS_ONLY + 1
+# The model of the first step's error is that of a Gram matrix. R'R from a QR rounds twice as much.
+REFLECTION_MARGIN = 4.0
 
 
 class Refined(NamedTuple):
@@ -132,6 +134,7 @@ class _Judge:
         goal = self.goal.tolerance * xp.maximum(size, thresholds.UNIT_ROUNDOFF * self.b_norm)
         if bits is None:
             error = thresholds.step_error(gain, stride, residual)
+            error = error if self.squared else error * REFLECTION_MARGIN
             each = system.shape[1] * system.shape[2] <= thresholds.EACH_ENTRY_ELEMENTS
             strict = self._for_each_entry(goal, x, size)
             right, goal = ~(error > (strict if each else goal)), strict  # true of NaN
