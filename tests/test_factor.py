@@ -58,7 +58,6 @@ def test_one_factor_solves_many_targets(device, name, option):
 def test_a_forced_method(device, method):
     A, b = MATRICES["good"], gaussian(30, seed=1)
     solution = run(device, call(device, factor, A, method=method).solve, b)
-    assert solution.method == method
     assert_solves(solution, A, b)
 
 

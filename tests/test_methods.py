@@ -4,12 +4,27 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import gpulsq
 from gpulsq.backend import devices
 from gpulsq.backend.kernels import cpu as kernels
-from tests.oracle import assert_solves
-from tests.problems import call, dummies, gaussian, low_rank, part, run, target, with_spectrum
+from tests.oracle import assert_solves, scaled_kappa
+from tests.problems import (
+    DTYPES,
+    METHODS,
+    call,
+    dummies,
+    gaussian,
+    in_units,
+    low_rank,
+    part,
+    row_weights,
+    run,
+    target,
+    with_spectrum,
+)
 
 OF_SUMS = ("inverse_cholesky", "eigh", "fused_solver", "solving kernel")
 
@@ -91,6 +106,19 @@ def test_qr_and_svd_factor_the_rows_and_never_their_sums(device, work, shape, ka
     assert not [name for name in OF_SUMS if work[name]]
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("method", METHODS[1:])
+def test_a_forced_method_runs_in_any_type_with_weights_and_a_ridge(device, work, method, dtype):
+    A = with_spectrum(50, 4, 20, dtype)
+    b, options = target(A, k=2), {"weights": row_weights(50).astype(A.real.dtype), "ridge": 0.01}
+    for chosen in ({}, options):
+        work.clear()
+        assert_solves(run(device, gpulsq.solve, A, b, method=method, **chosen), A, b, **chosen)
+        assert bool(work["qr_upper"]) == (method != "normal")
+        assert bool(work["svd"]) == (method == "svd")
+        assert any(work[name] for name in OF_SUMS) == (method == "normal")
+
+
 @rows_method
 def test_a_long_problem_is_factored_from_its_rows_too(device, work, method):
     A = gaussian((30_000, 5))
@@ -152,3 +180,22 @@ def test_auto_names_what_it_ran(device, work, name):
     cholesky_qr = len(work["inverse_cholesky"]) > 1 and not work["svd"] and name != "dummies"
     assert (method == "svd") == bool(work["svd"])
     assert method != "qr" or cholesky_qr or work["qr_upper"]
+
+
+@rows_method
+@given(
+    rows=st.integers(6, 400),
+    kappa=st.floats(1, 1e4),
+    residual=st.sampled_from([0, 1e-8, 0.1, 30]),
+    dtype=st.sampled_from(["float64", "float32"]),
+    targets=st.sampled_from([None, 3]),
+)
+def test_a_small_problem_keeps_the_promise_refined_or_not(
+    method, rows, kappa, residual, dtype, targets
+):
+    A = in_units(with_spectrum(rows, 6, kappa, dtype), 6)
+    b = target(A, residual, targets)
+    found = gpulsq.solve(A, b, method=method)
+    assert_solves(found, A, b)
+    assert found.x.dtype == found.rss.dtype == found.cond.dtype == dtype
+    assert 0.2 <= found.cond / scaled_kappa(A) <= 5

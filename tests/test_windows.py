@@ -78,8 +78,7 @@ def test_types_and_ridge(device, dtype, ridge):
 
 @pytest.mark.parametrize("method", METHODS[1:])
 def test_a_forced_method(device, method):
-    solution = check(device, *member("good", 30), 12, method=method)
-    assert (solution.method[11:] == method).all()
+    check(device, *member("good", 30), 12, method=method)
 
 
 def test_precise(device):

@@ -6,10 +6,7 @@ from typing import Any
 
 import numpy as np
 
-# The public functions raise for a whole stack when one member fails; these give that member NaN.
-from numpy.linalg import _umath_linalg as lapack
-
-from gpulsq.backend import reductions, threads
+from gpulsq.backend import lapack, reductions, threads
 from gpulsq.backend.kernels import cpu as kernels
 from gpulsq.backend.kernels import levels, library
 from gpulsq.backend.protocol import Array, Item, Kernels, Limits, Part, Solved, Tile
@@ -94,12 +91,12 @@ class CpuBackend:
         return np.einsum("mij,mij->mj", a, a)
 
     def inverse_cholesky(self, gram: Array) -> Array:
-        return self.invert_upper(lapack.cholesky_up(gram))
+        return self.invert_upper(lapack.routines().upper_cholesky(gram))
 
     def invert_upper(self, upper: Array) -> Array:
         order = upper.shape[-1]
         if order <= TRIANGLE_LEAF:
-            return lapack.inv(upper)
+            return lapack.routines().inverse(upper)
         half = order // 2
         inverse = np.zeros_like(upper)
         inverse[:, :half, :half] = self.invert_upper(upper[:, :half, :half])
@@ -117,13 +114,13 @@ class CpuBackend:
         return np.linalg.eigh(gram)
 
     def eigenvalues(self, gram: Array) -> Array:
-        return lapack.eigvalsh_up(gram)
+        return lapack.routines().eigenvalues(gram)
 
     def svd(self, a: Array) -> tuple[Array, Array, Array]:
         return np.linalg.svd(a, full_matrices=False)
 
     def singular_values(self, a: Array) -> Array:
-        return lapack.svd(a) if a.size else np.linalg.svdvals(a)
+        return lapack.routines().singular_values(a) if a.size else np.linalg.svdvals(a)
 
     def kernels(self, work: float) -> Kernels | None:
         return kernels.CpuKernels() if has_kernels(work) else None
@@ -161,7 +158,7 @@ def _back_substitute(upper: Array, right: Array) -> None:
     """Overwrite `right` with upper^-1 right. Multiplying by the inverse would be less stable."""
     order = upper.shape[-1]
     if order <= TRIANGLE_LEAF:
-        right[...] = lapack.solve(upper, right)
+        right[...] = lapack.routines().solve(upper, right)
         return
     half = order // 2
     _back_substitute(upper[:, half:, half:], right[:, half:])

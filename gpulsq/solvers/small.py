@@ -19,6 +19,7 @@ from gpulsq.backend.kernels.outputs import ALL_RIGHT, FACTS
 from gpulsq.backend.protocol import Array, Limits, Solved, Tile
 from gpulsq.options import Accuracy, Options, accuracy_of
 from gpulsq.result import Solution
+from gpulsq.solvers import small_qr
 
 # Up to this many numbers a BLAS starts no threads, so there is no need to take a turn.
 UNTHREADED_ELEMENTS = 1 << 13
@@ -135,9 +136,21 @@ def _checked(a: Any, b: Any, weights: Any, device: str | None) -> tuple[Array, A
 
 
 def solve(a: Any, b: Any, weights: Any, options: Options, device: str | None) -> Solution | None:
+    if options.factors_rows:
+        return _solve_by_qr(a, b, options, device) if weights is None else None
     if found := solve_with_triangle(a, b, weights, options, device, False):
         return found[0]
     return _solve_stack(a, b, options, device) if weights is None else None
+
+
+def _solve_by_qr(a: Any, b: Any, options: Options, device: str | None) -> Solution | None:
+    inputs = _checked(a, b, None, device)
+    if inputs is None or not {inputs[0].dtype, inputs[1].dtype} <= {_DOUBLE, _SINGLE}:
+        return None
+    if not small_qr.suits(*inputs[:2], options):
+        return None
+    with _turn(a.size + b.size), np.errstate(all="ignore"):
+        return small_qr.solve(*inputs[:2], options)
 
 
 def _solve_stack(a: Any, b: Any, options: Options, device: str | None) -> Solution | None:
@@ -147,8 +160,7 @@ def _solve_stack(a: Any, b: Any, options: Options, device: str | None) -> Soluti
     (members, rows, columns), types = a.shape, (a.dtype, b.dtype)
     tile = Tile(a, b[:, :, None] if b.ndim == 2 else b, None)
     work = members * kernels.cycles(rows, columns, tile.b.shape[2])
-    usual = not options.factors_rows and options.missing != "drop"
-    usual = usual and {*types} <= {_DOUBLE, _SINGLE}
+    usual = options.missing != "drop" and {*types} <= {_DOUBLE, _SINGLE}
     fits = a.shape[:2] == b.shape[:2] and members > 1 and 0 < columns <= rows and a.strides[0]
     if not (usual and fits and work <= kernels.CALL_CYCLES):
         return None
