@@ -232,7 +232,8 @@ def test_broadcast_and_narrow_inputs_are_not_expanded_for_the_journey(emulator):
     assert_array_equal(placed.get(), host)
 
 
-def test_input_is_placed_only_where_it_leaves_room(emulator, cupy):
+def test_input_is_placed_only_where_it_leaves_room(emulator, cupy, request):
+    request.addfinalizer(lambda: cupy.get_default_memory_pool().set_limit(0))
     emulator.set_memory(total=SMALL_CARD)
     backend, host = devices.cuda_backend(0), np.zeros(SMALL_CARD // 64)
     assert backend.place(host) is not host

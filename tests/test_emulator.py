@@ -160,6 +160,8 @@ MISSING_BARRIERS = {
     "write after write": "s[t] = 1; if (!n) __syncwarp(); s[t ^ 1] = 2;",
     "half a warp": "s[t] = x[t]; __syncwarp(0xffffu << (t & 16)); y[t] = s[t ^ (n ? 16 : 1)];",
     "a shuffle": "s[t] = 1; y[t] = __shfl_xor_sync(ALL, t, 1); if (!n) __syncwarp(); s[t ^ 1] = 2;",
+    "part of a word": "s[t] = 0; __syncwarp(); ((float *)s)[2 * t + 1] = 1; if (!n) __syncwarp();"
+    "y[t] = s[t ^ 1];",
     "no wait": "copy_async(&s[t], &x[t]); if (!n) wait_for_copies(); __syncwarp(); y[t] = s[t];",
     "a wait after the barrier": "copy_async(&s[t], &x[t]); __syncwarp(); wait_for_copies();"
     "if (!n) __syncwarp(); y[t] = s[t ^ 1];",

@@ -125,6 +125,12 @@ def test_libraries_and_copies_check_memory_too(emulator, cupy, x):
             write()
 
 
+def test_a_scatter_that_names_an_entry_twice(cupy, x):
+    x[cupy.zeros(2, int)] = 1.0
+    with pytest.raises(RaceError, match="either may win"):
+        x[cupy.zeros(2, int)] = x + 1
+
+
 def test_cards_do_not_mix(cupy, x):
     with cupy.cuda.Device(1):
         with pytest.raises(ValueError, match="device"):

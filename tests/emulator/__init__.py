@@ -16,10 +16,10 @@ import functools
 import importlib.metadata
 import inspect
 import os
-import platform
 import shutil
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 from tests.emulator.errors import (
     AddressError,
@@ -70,8 +70,8 @@ def has_card() -> bool:
 @functools.cache
 def unavailable_reason() -> str | None:
     """Why `install` cannot work here, or None if it can."""
-    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
-        return "the emulator runs only on Linux for x86-64"
+    if sys.platform != "linux" or "avx2" not in Path("/proc/cpuinfo").read_text().split():
+        return "the emulator runs only on Linux, on x86-64 with AVX2"
     try:
         for package in PACKAGES:
             importlib.metadata.distribution(package)

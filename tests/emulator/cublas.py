@@ -85,5 +85,6 @@ def trsm(call, side, fill_mode, op, unit_diagonal, m, n, alpha, a, lda, b, ldb):
 
 
 def trsm_batched(call, side, fill_mode, op, unit_diagonal, m, n, alpha, a, lda, b, ldb, members):
+    call.require_batch(members)
     a, b = call.batch(a, members), call.batch(b, members)
     trsm(call, side, fill_mode, op, unit_diagonal, m, n, alpha, a, lda, b, ldb)

@@ -43,6 +43,7 @@ def potrf(call, fill_mode, n, a, lda, work, work_size, info):
 
 
 def potrf_batched(call, fill_mode, n, a, lda, info, members):
+    call.require_batch(members)
     potrf(call, fill_mode, n, call.batch(a, members), lda, None, 0, info)
 
 

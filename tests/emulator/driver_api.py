@@ -65,14 +65,8 @@ class Driver:
         request.grid, request.block, request.dynamic_shared_size = grid, block, shared
         request.arguments = arguments
         request.order, request.seed = device.ORDERS.index(machine.order), machine.seed
-        # CuPy's scans count on a shuffle to order shared memory, load parts of it that they never
-        # wrote, and let threads end before a barrier.
-        request.check_barriers = ours = not kernel.name.startswith("cupy_")
-        request.check_races = machine.check_races and ours
-        request.check_shared_reads = machine.check_uninitialised and ours
-        only_moves = kernel.name.startswith(CUPYS_COPYING_KERNELS)
-        request.check_global_reads = machine.check_uninitialised and not only_moves
         request.log_loads = machine.log_loads
+        self._choose_checks(request, kernel.name)
         kernel.run(request)
 
         reads, writes = touched = [], []
@@ -81,3 +75,14 @@ class Driver:
         loads = coalescing.summarise(request.loads, request.load_count)
         launch = Launch(kernel.name, request.traffic, grid, block, shared, loads)
         machine.launch(launch, machine.stream(stream), reads, writes)
+
+    def _choose_checks(self, request: device.Request, name: str) -> None:
+        races, uninitialised = self._machine.check_races, self._machine.check_uninitialised
+        # CuPy's scans count on a shuffle to order shared memory, load parts of it that they never
+        # wrote, and let threads end before a barrier.
+        is_ours = not name.startswith("cupy_")
+        request.check_barriers = is_ours
+        request.check_races = races and is_ours
+        request.check_shared_reads = uninitialised and is_ours
+        request.check_global_reads = uninitialised and not name.startswith(CUPYS_COPYING_KERNELS)
+        request.check_single_stores = races and name.startswith("cupy_scatter_update")

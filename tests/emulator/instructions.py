@@ -21,12 +21,9 @@ def to_c(op: Operation) -> str:
     return f"if ({op.bits(op.guard)}) {{ {code} }}" if op.guard else code
 
 
-def _space(op: Operation, size: int) -> str:
-    """Which of the native accessors serves this access of `size` bytes."""
-    space = op.which("global", "shared", "local", "const", "param")
-    if space in ("shared", None):
-        op.kernel.narrowest_shared_access = min(op.kernel.narrowest_shared_access, size)
-    return space if space in ("global", "shared") else "generic"
+def _space(op: Operation) -> str:
+    """Which of the native accessors serves this access."""
+    return op.which("global", "shared") or "generic"
 
 
 def load(op: Operation) -> str:
@@ -35,7 +32,7 @@ def load(op: Operation) -> str:
     if name in op.kernel.parameter_offsets:
         place = f"constants + {op.kernel.parameter_offsets[name]} + {offset or 0}"
     else:
-        place = f"ptx_load_{_space(op, size)}({op.address(1)}, {size * len(targets)}, {op.line})"
+        place = f"ptx_load_{_space(op)}({op.address(1)}, {size * len(targets)}, {op.line})"
     type_ = f"{'s' if op.is_signed else 'u'}{op.width}"
     if len(targets) == 1:
         return op.assign(f"*({type_} *)({place})", type_, targets[0])
@@ -46,7 +43,7 @@ def load(op: Operation) -> str:
 def store(op: Operation) -> str:
     values, size, address = ptx.elements(op.operands[1]), op.width // 8, op.address(0)
     code = [
-        f"ptx_store_{_space(op, size)}({address} + {i * size}, {size}, {op.bits(x)}, {op.line});"
+        f"ptx_store_{_space(op)}({address} + {i * size}, {size}, {op.bits(x)}, {op.line});"
         for i, x in enumerate(values)
     ]
     if len(values) > 1:
@@ -71,7 +68,6 @@ _ATOMIC_UPDATES = {
 def atomic(op: Operation) -> str:
     """`atom`, and `red`, which is the same without a result."""
     at, type_, size = int(op.opcode == "atom"), c_type(op.type), op.width // 8
-    _space(op, size)
     update = _ATOMIC_UPDATES[op.which(*_ATOMIC_UPDATES)]
     update = update.format(*map(op.value, op.operands[at + 1 :]))
     return (
@@ -89,7 +85,6 @@ def copy_async(op: Operation) -> str:
         return "ptx_commit_copies(); ptx_wait_for_copies(0);"
     if not op.which("ca", "cg") or len(op.operands) > 4 or op.operands[-1].startswith("%p"):
         raise NotImplementedError("this form of copy")
-    op.kernel.narrowest_shared_access = min(op.kernel.narrowest_shared_access, int(op.operands[2]))
     sizes = f"{op.bits(2)}, {op.bits(-1)}"
     return f"ptx_copy_async({op.address(0)}, {op.address(1)}, {sizes}, {op.line});"
 

@@ -10,7 +10,7 @@ from tests.emulator.errors import AddressError, LibraryError, UninitialisedError
 from tests.emulator.machine import Launch, Machine
 from tests.emulator.memory import Allocation, host_bytes
 
-MOST_MEMBERS = 65_535  # batched routines lay members along a grid's second or third axis
+MOST_MEMBERS = 65_535  # batched solvers lay members along a grid's second or third axis
 MOST_ELEMENTS = 2**31 - 1
 
 Addresses = int | np.ndarray  # of one matrix, or of each member of a batch
@@ -47,7 +47,6 @@ class Call:
 
     def batch(self, address: int, members: int) -> np.ndarray:
         """The addresses in an array of pointers."""
-        self.require_batch(members)
         return self.vector(address, members, np.int64)
 
     def strided(self, address: int, stride: int, members: int) -> np.ndarray:

@@ -4,7 +4,11 @@ CuPy's own cache would not do: its keys hold the paths of the headers, which dif
 virtual environments.
 """
 
+import atexit
 import pickle
+import shutil
+import tempfile
+import threading
 
 from tests.emulator import cache
 
@@ -18,10 +22,15 @@ def use_shared_cache() -> None:
 
     compile_uncached = compiler._compile_using_nvrtc_no_warning
     versions = f"{cupy.__version__} {cupy.cuda.nvrtc.getVersion()}"
+    # Precompiled headers halve the time and give the same PTX. They serve only this process.
+    headers, one_at_a_time = tempfile.mkdtemp(prefix="nvrtc-"), threading.Lock()
+    atexit.register(shutil.rmtree, headers, ignore_errors=True)
 
     def compile_cached(source, options=(), arch=None, filename="", name_expressions=None, *rest):
         def create(path):
-            result = compile_uncached(source, options, arch, filename, name_expressions, *rest)
+            faster = (*options, "--pch", f"--pch-dir={headers}")
+            with one_at_a_time:
+                result = compile_uncached(source, faster, arch, filename, name_expressions, *rest)
             path.write_bytes(pickle.dumps(result))
 
         settings = [option for option in options if not option.startswith("-I")]

@@ -37,7 +37,6 @@ class Translation:
         self.module = module
         self.shared, self.local = Window("SHARED_START"), Window("LOCAL_START")
         self.constant = Window("CONSTANT_START")
-        self.narrowest_shared_access = 8
         self.parameter_offsets = {
             parameter.name: self.constant.reserve(parameter.size, parameter.alignment)
             for parameter in entry.parameters
@@ -125,7 +124,7 @@ static u8 carry;
 
 const struct kernel kernel = {{
     {c_name(entry.name)}, constants, {self.constant.size}, {local_size},
-    {self.shared.size}, {self.narrowest_shared_access}, {len(entry.parameters)}, parameters
+    {self.shared.size}, {len(entry.parameters)}, parameters
 }};
 """
 

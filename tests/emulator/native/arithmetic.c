@@ -50,14 +50,14 @@ u64 ptx_insert_bits(u64 field, u64 x, u8 start, u8 length) {
 }
 
 /* Adds A B to C for stacks in C order, one FMA after another along the inner dimension. */
-#define CHAINED_PRODUCT(type, fused_multiply_add)                                               \
+#define CHAINED_PRODUCT(type, typed_fma)                                                        \
     EXPORT void ptx_chained_product_##type(const type *restrict a, const type *restrict b,      \
                                            type *restrict c, u64 count, u64 m, u64 n, u64 k) {  \
         for (u64 member = 0; member < count; member++, a += m * k, b += k * n, c += m * n)      \
             for (u64 i = 0; i < m; i++)                                                         \
                 for (u64 p = 0; p < k; p++)                                                     \
                     for (u64 j = 0; j < n; j++)                                                 \
-                        c[i * n + j] = fused_multiply_add(a[i * k + p], b[p * n + j], c[i * n + j]); \
+                        c[i * n + j] = typed_fma(a[i * k + p], b[p * n + j], c[i * n + j]);     \
     }
 CHAINED_PRODUCT(f32, fmaf)
 CHAINED_PRODUCT(f64, fma)

@@ -19,7 +19,8 @@ struct launch {
     void **arguments;
     u32 grid[3], block[3], dynamic_shared_size;
     /* How to run it. */
-    u32 order, seed, check_global_reads, check_shared_reads, check_races, check_barriers, log_loads;
+    u32 order, seed, log_loads;
+    u32 check_global_reads, check_shared_reads, check_races, check_barriers, check_single_stores;
     /* What happened. */
     u32 fault, fault_line;
     char message[256];

@@ -30,9 +30,12 @@ const void *ptx_load_generic(u64 address, u32 size, u32 line) {
 }
 
 void ptx_store_generic(u64 address, u32 size, u64 value, u32 line) {
-    if (in_window(address, SHARED_START)) ptx_store_shared(address, size, value, line);
-    else if (in_window(address, LOCAL_START)) put_value(local_place(address, size, line), size, value);
-    else ptx_store_global(address, size, value, line);
+    if (in_window(address, SHARED_START))
+        ptx_store_shared(address, size, value, line);
+    else if (in_window(address, LOCAL_START))
+        put_value(local_place(address, size, line), size, value);
+    else
+        ptx_store_global(address, size, value, line);
 }
 
 /* Threads take turns only at barriers, so the kernel's update of these bytes is indivisible. */

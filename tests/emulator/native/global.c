@@ -16,6 +16,7 @@
 
 struct sector {
     u32 initialised;    /* a bit for each byte */
+    u32 stored;         /* likewise, for the last launch that wrote it */
     u32 last_launch[2]; /* that read it, and that wrote it */
 };
 
@@ -84,8 +85,8 @@ static inline void count_traffic(struct sector *sector, int writes) {
 
 static inline void require_initialised(struct allocation *allocation, u64 offset, u32 size,
                                        u32 line) {
-    u32 missing = bits_of_bytes(offset, size) & ~allocation->sectors[offset / SECTOR_SIZE].initialised;
-    if (!missing) return;
+    struct sector *sector = &allocation->sectors[offset / SECTOR_SIZE];
+    if (!(bits_of_bytes(offset, size) & ~sector->initialised)) return;
     has_read_poison = 1;
     if (launch->check_global_reads)
         fail(UNINITIALISED, line,
@@ -126,9 +127,16 @@ void ptx_store_global(u64 address, u32 size, u64 value, u32 line) {
     struct allocation *allocation = reach(address, size, 1, line);
     u64 offset = offset_of(address);
     struct sector *sector = &allocation->sectors[offset / SECTOR_SIZE];
-    sector->initialised |= bits_of_bytes(offset, size);
+    u32 bits = bits_of_bytes(offset, size);
+    if (launch->check_single_stores) {
+        if (sector->last_launch[1] != launch_number) sector->stored = 0;
+        if (sector->stored & bits && memcmp(allocation->data + offset, &value, size))
+            fail(RACE, line, "two values are stored at byte %lu, and either may win", offset);
+        sector->stored |= bits;
+    }
+    sector->initialised |= bits;
     if (has_read_poison && ~value << (64 - 8 * size) == 0) /* a copy of what was never written */
-        sector->initialised &= ~bits_of_bytes(offset, size);
+        sector->initialised &= ~bits;
     count_traffic(sector, 1);
     put_value(allocation->data + offset, size, value);
 }
@@ -145,7 +153,8 @@ EXPORT void *ptx_allocate(u32 number, u64 size) {
     u8 *data = malloc(size);
     if (!data) return NULL;
     struct sector *sectors = calloc(size / SECTOR_SIZE + 1, sizeof *sectors);
-    allocations[number] = (struct allocation){memset(data, POISON, size), sectors, size};
+    memset(data, POISON, size);
+    allocations[number] = (struct allocation){.data = data, .sectors = sectors, .size = size};
     return data;
 }
 

@@ -30,7 +30,6 @@ struct kernel {
     void (*run_thread)(void);
     u8 *constants; /* the parameters, then the module's tables */
     u32 constant_size, local_size, static_shared_size;
-    u32 narrowest_shared_access; /* in bytes: races are tracked in cells of this size */
     u32 parameter_count;
     const struct parameter *parameters;
 };

@@ -3,6 +3,8 @@
  * Each cell remembers who last wrote it and who has read it since. An access races if no barrier
  * lies between it and a conflicting one, so the order in which threads happen to run hides nothing.
  * A store of the value that is already there conflicts with nothing.
+ *
+ * A cell covers a word of 8 bytes, until an access of another size splits it into bytes.
  */
 
 #include <stdlib.h>
@@ -11,12 +13,14 @@
 #include "device.h"
 
 #define MOST_SHARED 232448
+#define WORD_SIZE 8
 #define SEVERAL_WARPS 0xffff
 
 struct cell {
     u32 written_at, writers; /* lanes of one warp; none while an asynchronous copy is on its way */
     u32 read_at, readers;    /* the time is the earliest reader's */
     u16 writing_warp, reading_warp;
+    u32 is_split;
 };
 
 struct copy {
@@ -30,17 +34,17 @@ struct copy_queue {
 };
 
 static u8 memory[MOST_SHARED] __attribute__((aligned(16)));
-static struct cell cells[MOST_SHARED];
-static u32 shared_size, cell_shift;
+static struct cell word_cells[MOST_SHARED / WORD_SIZE], byte_cells[MOST_SHARED];
+static u32 shared_size, is_tracked;
 static struct copy_queue queues[MOST_THREADS];
 
 void begin_shared_block(void) {
     shared_size = launch->kernel->static_shared_size + launch->dynamic_shared_size;
-    cell_shift = __builtin_ctz(launch->kernel->narrowest_shared_access);
+    is_tracked = launch->check_races || launch->check_shared_reads;
     memset(memory, POISON, shared_size);
 }
 
-void forget_shared_accesses(void) { memset(cells, 0, sizeof cells); }
+void forget_shared_accesses(void) { memset(word_cells, 0, sizeof word_cells); }
 
 static inline u32 checked_offset(u32 address, u32 size, const char *verb, u32 line) {
     u32 offset = address - SHARED_START;
@@ -51,9 +55,29 @@ static inline u32 checked_offset(u32 address, u32 size, const char *verb, u32 li
     return offset;
 }
 
-#define EACH_CELL(cell, offset, size)                                                       \
-    for (struct cell *cell = &cells[(offset) >> cell_shift], *end = cell + ((size) >> cell_shift); \
-         cell < end; cell++)
+typedef void cell_visitor(struct cell *cell, u32 offset, u32 line);
+
+static void __attribute__((noinline))
+visit_pieces(cell_visitor *visit, u32 offset, u32 size, u32 line) {
+    for (u32 byte = offset; byte < offset + size; byte++) {
+        struct cell *word = &word_cells[byte / WORD_SIZE];
+        if (!word->is_split) {
+            struct cell *bytes = &byte_cells[byte - byte % WORD_SIZE];
+            for (u32 i = 0; i < WORD_SIZE; i++) bytes[i] = *word;
+            word->is_split = 1;
+        }
+        visit(&byte_cells[byte], byte, line);
+    }
+}
+
+/* Calls `visit` on each cell of an aligned access. */
+static inline __attribute__((always_inline)) void
+visit_cells(cell_visitor *visit, u32 offset, u32 size, u32 line) {
+    if (!is_tracked) return;
+    struct cell *word = &word_cells[offset / WORD_SIZE];
+    if (size == WORD_SIZE && !word->is_split) visit(word, offset, line);
+    else visit_pieces(visit, offset, size, line);
+}
 
 /* Of the `lanes` that made an access at `time`, those that no barrier puts before this thread. */
 static inline u32 unordered(u32 lanes, u32 warp, u32 time) {
@@ -73,11 +97,13 @@ report_race(const char *access, const char *earlier, u32 lanes, u32 offset, u32 
              access, offset, __builtin_ctz(lanes), earlier);
 }
 
-static inline int is_initialised(struct cell *cell) { return cell->written_at >= clocks.block_began; }
+static inline int is_initialised(struct cell *cell) {
+    return cell->written_at >= clocks.block_began;
+}
 
 static inline void require_landed(struct cell *cell, u32 offset, u32 line) {
     if (!cell->writers && launch->check_races)
-        fail(RACE, line, "byte %u of shared memory is used before the wait for its cp.async", offset);
+        fail(RACE, line, "byte %u of shared memory is used before its cp.async is awaited", offset);
 }
 
 static inline void check_read(struct cell *cell, u32 offset, u32 line) {
@@ -121,20 +147,45 @@ static inline void note_write(struct cell *cell, u32 writers) {
     cell->readers = 0;
 }
 
+static inline void on_read(struct cell *cell, u32 offset, u32 line) {
+    check_read(cell, offset, line);
+    note_read(cell);
+}
+
+static inline void on_write(struct cell *cell, u32 offset, u32 line) {
+    check_write(cell, offset, line);
+    note_write(cell, 1u << current->lane);
+}
+
 /* A store that changes nothing still entitles its thread to read the value. */
-static inline void note_repeated_write(struct cell *cell) {
-    if (unordered(cell->writers, cell->writing_warp, cell->written_at) != cell->writers) return;
-    if (cell->writing_warp != current->warp) cell->writers = 0;
-    cell->writing_warp = current->warp;
-    cell->writers |= 1u << current->lane;
+static inline void on_same_value(struct cell *cell, u32 offset, u32 line) {
+    if (!is_initialised(cell) || !cell->writers) {
+        on_write(cell, offset, line);
+    } else if (unordered(cell->writers, cell->writing_warp, cell->written_at) == cell->writers) {
+        if (cell->writing_warp != current->warp) cell->writers = 0;
+        cell->writing_warp = current->warp;
+        cell->writers |= 1u << current->lane;
+    }
+}
+
+static inline void on_copy_issued(struct cell *cell, u32 offset, u32 line) {
+    check_write(cell, offset, line);
+    note_write(cell, 0);
+}
+
+static inline void on_copy_landed(struct cell *cell, u32 offset, u32 line) {
+    note_write(cell, 1u << current->lane);
+}
+
+/* After a write of a whole word, the cells of its bytes are alike. */
+static inline void join_cells(u32 offset, u32 size) {
+    if (size != WORD_SIZE || !word_cells[offset / WORD_SIZE].is_split || !is_tracked) return;
+    word_cells[offset / WORD_SIZE] = byte_cells[offset];
 }
 
 const void *ptx_load_shared(u32 address, u32 size, u32 line) {
     u32 offset = checked_offset(address, size, "read", line);
-    EACH_CELL(cell, offset, size) {
-        check_read(cell, offset, line);
-        note_read(cell);
-    }
+    visit_cells(on_read, offset, size, line);
     return memory + offset;
 }
 
@@ -146,15 +197,12 @@ static inline int holds(const u8 *place, u32 size, u64 value) {
 
 void ptx_store_shared(u32 address, u32 size, u64 value, u32 line) {
     u32 offset = checked_offset(address, size, "write", line);
-    int unchanged = holds(memory + offset, size, value);
-    EACH_CELL(cell, offset, size) {
-        if (unchanged && is_initialised(cell) && cell->writers) {
-            note_repeated_write(cell);
-        } else {
-            check_write(cell, offset, line);
-            note_write(cell, 1u << current->lane);
-        }
+    if (holds(memory + offset, size, value)) {
+        visit_cells(on_same_value, offset, size, line);
+        return;
     }
+    visit_cells(on_write, offset, size, line);
+    join_cells(offset, size);
     put_value(memory + offset, size, value);
 }
 
@@ -174,10 +222,8 @@ void ptx_copy_async(u32 target, u64 source, u32 size, u32 source_size, u32 line)
         require_aligned(source, size, line);
         memcpy(copy.data, read_global(source, source_size, line), source_size);
     }
-    EACH_CELL(cell, offset, size) {
-        check_write(cell, offset, line);
-        note_write(cell, 0);
-    }
+    visit_cells(on_copy_issued, offset, size, line);
+    join_cells(offset, size);
     struct copy_queue *queue = &queues[current->number];
     if (queue->count == queue->capacity) {
         queue->capacity = 2 * queue->capacity + 16;
@@ -197,7 +243,7 @@ void ptx_wait_for_copies(u32 groups_left_pending) {
             continue;
         }
         memcpy(memory + copy->target, copy->data, copy->size);
-        EACH_CELL(cell, copy->target, copy->size) note_write(cell, 1u << current->lane);
+        visit_cells(on_copy_landed, copy->target, copy->size, 0);
     }
     queue->count = kept;
 }

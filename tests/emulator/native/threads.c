@@ -161,7 +161,7 @@ static void synchronise_lanes(u32 warp, u32 mask) {
     u32 merged[WARP_SIZE] = {0};
     EACH_LANE(lane, mask)
         for (u32 other = 0; other < WARP_SIZE; other++)
-            merged[other] = merged[other] > synced[lane][other] ? merged[other] : synced[lane][other];
+            if (merged[other] < synced[lane][other]) merged[other] = synced[lane][other];
     EACH_LANE(lane, mask) merged[lane] = clocks.now;
     EACH_LANE(lane, mask) memcpy(synced[lane], merged, sizeof merged);
 }
