@@ -106,12 +106,14 @@ class Answer:
         self.null[members] = 0
         self.rank[members], self.method[members] = 0, int(Method.NONE)
 
-    def forget_rowless(self, suspects: System) -> None:
-        """A member with no rows has no answer. Callers ask only about those that fit nothing."""
-        _, rows, columns, _ = suspects.shape
+    def forget_rowless(self, suspects: System) -> Array:
+        """A member with no rows has no answer. Returns which of the suspects are such."""
+        members, rows, columns, _ = suspects.shape
+        rowless = self.xp.zeros(members, bool)
         for run in suspects.pieces(rows * (columns + 1)):
-            if (some := suspects.select(run)).shape[0]:
-                self.forget(within(some.members, some.backend.nonzero(some.lacks_rows())))
+            rowless[run] = suspects.select(run).lacks_rows()
+        self.forget(within(suspects.members, suspects.backend.nonzero(rowless)))
+        return rowless
 
     def record_moments(self, system: System, moments: Moments) -> None:
         if len(self.b_moments) and system.a_scale is None and moments.cross.shape[1]:

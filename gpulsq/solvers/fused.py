@@ -48,7 +48,9 @@ def solve(system: System, answer: Answer) -> tuple[list[Part], list[System]]:
             _solve_whole(system, kernel, answer, right)
     if kernels and system.masked:  # the CPU's kernels give zeros where there are no rows
         unfitted = (answer.rss[system.members][:, system.targets] == 0).all(axis=1)
-        answer.forget_rowless(system.select(backend.nonzero(unfitted)))
+        unfitted = backend.nonzero(unfitted | (answer.rank[system.members] == 0))
+        if len(unfitted):
+            right[unfitted] |= answer.forget_rowless(system.select(unfitted))[:, None]
     if members == 1:
         left = backend.nonzero(~right[0])
         return parts, [system.with_targets(left[:targets])] if len(left) else []

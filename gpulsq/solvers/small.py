@@ -116,11 +116,15 @@ def find(
     a, b, _ = inputs
     columns, targets = a.shape[1] + intercept, 1 if b.ndim == 1 else b.shape[1]
     job = _job_for(a, b, targets, options, weights is not None, False, intercept, whiten)
-    if job is None or not kernels.is_tall(len(a), columns, options.ridge):
+    if job is None or not kernels.is_tall(len(a), columns, options.ridge) or _lacks_rows(weights):
         return None
     outputs = kernels.outputs_for(1, columns, targets, job.limits)
     kernels.run("solve_alone", job.packed, *inputs, *outputs)
     return kernels.solved_from(outputs, job.limits) if outputs[2][0, ALL_RIGHT, 0] else None
+
+
+def _lacks_rows(weights: Array | None) -> bool:
+    return weights is not None and not (weights[0] or weights.any())
 
 
 def _checked(a: Any, b: Any, weights: Any, device: str | None) -> tuple[Array, Array, Array] | None:
@@ -131,7 +135,7 @@ def _checked(a: Any, b: Any, weights: Any, device: str | None) -> tuple[Array, A
     if weights is None:
         return a, b, a
     if _pairs_with(a, weights, 1) and (weights := _real(weights)).dtype in (_DOUBLE, _SINGLE):
-        return (a, b, weights) if len(a) and (weights[0] or weights.any()) else None
+        return a, b, weights
     return None
 
 
@@ -198,7 +202,7 @@ def solve_with_triangle(
         facts = np.empty(FACTS)
         kernels.run("solve_alone", job.packed, *inputs, x, by_target, facts, upper)
         (cond, rank, method, right, _), rss = facts.tolist(), by_target[0]
-        if not right:
+        if not right or ((options.ridge or not rank) and _lacks_rows(weights)):
             return None
     real = job.accuracy.dtype.type
     if real is not np.float64:
@@ -231,7 +235,8 @@ def _solve_wide(a: Array, b: Array, job: Job) -> tuple[Array, Array, list[float]
     with _turn(max(a.size, b.size)), np.errstate(all="ignore"):
         a = a.astype(_DOUBLE, copy=False)
         squares = np.einsum("ij,ij->j", a, a)
-        spread = math.sqrt(np.maximum.reduce(squares) / np.minimum.reduce(squares))
+        largest = np.maximum.reduce(squares)
+        spread = math.sqrt(largest / np.minimum.reduce(squares))
         if not spread < 1 / thresholds.UNIT_ROUNDOFF:
             return None
         tolerance = job.limits.tolerance / 2 ** math.ceil(math.log2(2 * spread))
@@ -241,8 +246,9 @@ def _solve_wide(a: Array, b: Array, job: Job) -> tuple[Array, Array, list[float]
         x = a.T.dot(whitener.dot(whitener.T.dot(b)))
         sizes = np.einsum("i...,i...", x, x) if b.ndim > 1 else x.dot(x)
         in_range = (sizes >= thresholds.SMALLEST_SQUARE) & (sizes <= thresholds.LARGEST_SQUARE)
-        if job.accuracy.dtype == _SINGLE:  # the fit must survive the rounding of x
-            in_range &= squares.max() * (whitener**2).sum() <= thresholds.SINGLE_FIT_GAIN_LIMIT
+        single = job.accuracy.dtype == _SINGLE  # then the fit must survive the rounding of x
+        if single and largest * np.vdot(whitener, whitener) > thresholds.SINGLE_FIT_GAIN_LIMIT:
+            return None
     if rank < rows or gain**0.5 * thresholds.RESIDUAL_ROUNDING > tolerance or not in_range.all():
         return None
     return x, found[0][2 * rows :], [cond, rank, method]

@@ -58,15 +58,15 @@ class Regression(Problem):
 
         self.rss_tolerance = UNUSED_RSS_TOLERANCE
         # The estimators round their coefficients to X's type, whatever y's is.
-        self.real_dtype = float_type(X)
-        self.cutoff = self.cutoff_under(ridge)
+        self.real_dtype = dtype = float_type(X)
+        self.cutoffs = [  # without a penalty, and under any
+            accuracy_of(dtype, dtype, self.columns, solve_options("auto", alpha)).cutoff
+            for alpha in (0.0, 1.0)
+        ]
+        self.cutoff = self.cutoffs[ridge > 0]
 
     def limits(self, tile: Tile) -> Limits:
         return super().limits(tile)._replace(rss_tolerance=self.rss_tolerance, cutoff=self.cutoff)
-
-    def cutoff_under(self, alpha: float) -> float:
-        dtype = self.real_dtype
-        return accuracy_of(dtype, dtype, self.columns, solve_options("auto", alpha)).cutoff
 
     def variant(self, ridge: float, cutoff: float) -> "Regression":
         """The same rows, for a solve that also finds the whitener and the null space."""

@@ -32,17 +32,19 @@ class Fits:
         problem, self.xp = sample.problem, sample.backend.xp
         self.sample, self.alphas = sample, alphas
         # Rounding in float32 data counts as zero only where there is no penalty.
-        cutoffs = np.where(alphas > 0, problem.cutoff_under(1.0), problem.cutoff_under(0.0))
+        plain, penalised = problem.cutoffs
+        cutoffs = [penalised if alpha else plain for alpha in alphas.tolist()]
         only = float(alphas[0]) if len(alphas) == 1 and not scored else 0.0
         serving: list[Spectrum | None] = [None] * len(alphas)
-        for cutoff in sorted(set(cutoffs.tolist())):
+        for cutoff in sorted(set(cutoffs)):
             own = sample
             if problem.options.ridge or cutoff != problem.cutoff:
                 own = Sample(problem.variant(0.0, cutoff), sample.rows)
             is_tall = own.count > own.shape[2]
             spectrum = tall.decompose(own) if is_tall else wide.decompose(own, only)
-            for at in np.flatnonzero((cutoffs == cutoff) & spectrum.suits(alphas)).tolist():
-                serving[at] = spectrum
+            for at, suits in enumerate(spectrum.suits(alphas)):
+                if suits and cutoffs[at] == cutoff:
+                    serving[at] = spectrum
         # Each run of penalties has one spectrum, or is a single penalty for the solver.
         self.runs: list[tuple[slice, Spectrum | None]] = []
         for at, found in enumerate(serving):
@@ -103,7 +105,7 @@ class Fits:
         first = int(problem.intercept)
         if spectrum is not None:
             exact = wide.for_coefficients(spectrum)
-            if exact is not spectrum and not exact.suits(self.alphas[run]).all():
+            if exact is not spectrum and not all(exact.suits(self.alphas[run])):
                 exact = spectrum
             values = exact.values[first:]
             return Line(*exact.solve(chosen), exact.method, Singular(len(values), values))
@@ -117,7 +119,7 @@ class Fits:
 
     def _by_solver(self, run: slice, targets: Index | None = None) -> tuple[Sample, Answer]:
         alpha, problem = float(self.alphas[run.start]), self.sample.problem
-        problem = problem.variant(alpha, problem.cutoff_under(alpha))
+        problem = problem.variant(alpha, problem.cutoffs[alpha > 0])
         problem.dtype = FLOAT64  # errors need the unrounded coefficients
         sample = Sample(problem, self.sample.rows)
         system, answer = sample.system(), Answer(problem, 1, sample.shape[3])

@@ -61,15 +61,15 @@ class Spectrum:
     method: Method = Method.SVD
     norms: Array | None = None  # (columns,): of the design, unless it is known to be benign
 
-    def suits(self, alphas: np.ndarray) -> np.ndarray:
+    def suits(self, alphas: np.ndarray) -> list[bool]:
         """For which penalties it is sound: rounding its coefficients leaves the fit as it is."""
         if self.norms is None:
-            return np.ones(len(alphas), bool)
+            return [True] * len(alphas)
         backend = self.sample.backend
         gains = backend.squares((self.directions * self.norms[:, None])[None])[0]
         gain = gains @ self.kept(backend.xp.asarray(alphas)) ** 2
         single = self.sample.problem.real_dtype == np.float32
-        return backend.to_host(gain <= (SINGLE_FIT_GAIN_LIMIT if single else SOUND_GAIN_LIMIT))
+        return (gain <= (SINGLE_FIT_GAIN_LIMIT if single else SOUND_GAIN_LIMIT)).tolist()
 
     def target_runs(self, width: int = 1) -> list[slice]:
         """Runs of targets whose coordinates, `width` times over, fill a block."""
