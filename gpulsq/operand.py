@@ -98,7 +98,7 @@ class Operand:
         if self.shared:
             members = slice(0, 1)
         block = (self._slice if self.flat else self._gather)(members, rows, columns)
-        if for_kernel and type(block) is np.ndarray and block.dtype in self.backend.kernel_types:
+        if for_kernel and self.backend.is_readable(block):
             return block
         return self.backend.load(block, self.dtype)
 

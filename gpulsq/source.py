@@ -57,8 +57,6 @@ class Arrays(Source):
         return Tile(a, self.b.read(members, rows, targets), weights)
 
     def read_for_kernel(self, members: Index, rows: slice, targets: Index) -> Tile:
-        if not self.a.backend.kernel_types:
-            return self.read(members, rows, targets)
         weights = None if self.weights is None else self.weights.read(members, rows, None, True)
         a, b = self.a.read(members, rows, None, True), self.b.read(members, rows, targets, True)
         return Tile(a, b, weights)

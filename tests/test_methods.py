@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import gpulsq
 from gpulsq.backend import devices
 from gpulsq.backend.kernels import cpu as kernels
+from gpulsq.solvers import on_card
 from tests.oracle import assert_solves, scaled_kappa
 from tests.problems import (
     DTYPES,
@@ -26,7 +27,7 @@ from tests.problems import (
     with_spectrum,
 )
 
-OF_SUMS = ("inverse_cholesky", "eigh", "fused_solver", "solving kernel")
+OF_SUMS = ("inverse_cholesky", "eigh", "solving kernel")
 
 
 @pytest.fixture
@@ -48,9 +49,16 @@ def work(device, monkeypatch):
             seen["solving kernel"].append(name)
         original(name, *arguments)
 
-    for name in ("qr_upper", "svd", *OF_SUMS[:3]):
+    for name in ("qr_upper", "svd", *OF_SUMS[:2]):
         watch(name)
+
+    def solve_on_card(*arguments, original=on_card.solve):
+        if found := original(*arguments):
+            seen["solving kernel"].append("on a card")
+        return found
+
     monkeypatch.setattr(kernels, "run", run_kernel)
+    monkeypatch.setattr(on_card, "solve", solve_on_card)
     return seen
 
 
@@ -174,8 +182,6 @@ MATRICES = {
 def test_auto_names_what_it_ran(device, work, name):
     A = MATRICES[name]
     method = by_solve(device, A, gaussian(len(A), seed=1), "auto").method
-    if work["solving kernel"] and name in ("kappa 1e8", "dummies"):
-        pytest.xfail("the kernels label Cholesky of doubled sums as qr or svd")
     # Cholesky QR factors twice: the shifted sums, and then the sums of the rows times the result.
     cholesky_qr = len(work["inverse_cholesky"]) > 1 and not work["svd"] and name != "dummies"
     assert (method == "svd") == bool(work["svd"])

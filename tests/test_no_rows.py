@@ -42,8 +42,6 @@ def test_one_problem(device, cause, shape, ridge, method):
 @with_and_without_ridge
 @pytest.mark.parametrize("dtype", ["float64", "complex64"])
 def test_one_member_target_or_group_among_others(device, dtype, ridge, method):
-    if ridge and dtype == "float64" and device.xp is not np and method in ("auto", "normal"):
-        pytest.skip("the fused kernel of a GPU does not look for members with no rows")
     A, b = gaussian((40, 12, 3), dtype), gaussian((40, 12), dtype, seed=1)
     b[5] = 0  # this one fits nothing too, but has rows
     weights = np.ones(b.shape, b.real.dtype)

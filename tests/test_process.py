@@ -51,7 +51,7 @@ def test_small_jobs_import_nothing_heavy():
         gpulsq.solve_rolling(A, b, 50)
         print(*sys.modules)
     """)
-    heavy = {"numba", "cupy", "pandas", "dask", "duckdb", "matplotlib", "sklearn", "scipy"}
+    heavy = {"numba", "cupy", "pandas", "dask", "pyarrow", "matplotlib", "sklearn", "scipy"}
     assert not heavy & set(loaded)
 
 

@@ -1,5 +1,6 @@
 """The NumPy back end."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -8,8 +9,8 @@ import numpy as np
 
 from gpulsq.backend import lapack, reductions, threads
 from gpulsq.backend.kernels import cpu as kernels
-from gpulsq.backend.kernels import levels, library
-from gpulsq.backend.protocol import Array, Item, Kernels, Limits, Part, Solved, Tile
+from gpulsq.backend.kernels import levels, library, selftest
+from gpulsq.backend.protocol import KERNEL_TYPES, Array, Item, Kernels, Part
 
 # From about this order the BLAS's own threads match ours on the rows, and also share the factoring.
 THREADED_BLAS_ORDER = 384
@@ -22,6 +23,7 @@ KERNEL_WORK: float = 1
 COMPILING_WORK = 1 << 22
 # Loading the kernels takes about as long as array code does on this many numbers.
 ONE_JOB_KERNEL_WORK = 1 << 20
+_kernels_failed = False
 
 
 class CpuBackend:
@@ -29,7 +31,6 @@ class CpuBackend:
     xp: Any = np
     tile_elements = 1 << 16
     piece_elements = 1 << 16
-    kernel_types: tuple[np.dtype[Any], ...] = (np.dtype(np.float64), np.dtype(np.float32))
 
     def __reduce__(self) -> str:
         return "CPU"
@@ -48,6 +49,9 @@ class CpuBackend:
         if block.dtype == dtype and block.flags.aligned and _suits_blas(block):
             return block
         return block.astype(dtype)
+
+    def is_readable(self, block: Array) -> bool:
+        return type(block) is np.ndarray and block.dtype in KERNEL_TYPES
 
     def to_host(self, array: Array) -> np.ndarray:
         return np.asarray(array)
@@ -125,16 +129,28 @@ class CpuBackend:
     def kernels(self, work: float) -> Kernels | None:
         return kernels.CpuKernels() if has_kernels(work) else None
 
-    def fused_solver(
-        self, shape: tuple[int, int, int, int], work: float
-    ) -> Callable[[Tile, Limits], Solved] | None:
-        return kernels.solve if has_kernels(work) else None
+    def card_kernels(self, work: float, columns: int) -> None:
+        return None
 
 
 def has_kernels(work: float) -> bool:
-    if work < KERNEL_WORK:
+    return work >= KERNEL_WORK and _kernels_work(work >= COMPILING_WORK)
+
+
+@functools.cache
+def _kernels_work(may_compile: bool) -> bool:
+    """The first call loads and tries them. After one failure, and its warning, none does."""
+    global _kernels_failed
+    if _kernels_failed:
         return False
-    return library.is_built() or (work >= COMPILING_WORK and levels.of_this_cpu() is not None)
+    try:
+        if not (library.is_built() or (may_compile and levels.of_this_cpu())):
+            return False
+        kernels.require_right()
+    except Exception as error:
+        _kernels_failed = True
+        selftest.warn_of_failure("the CPU", error)
+    return not _kernels_failed
 
 
 def expect_one_job(elements: float) -> None:

@@ -1,6 +1,7 @@
 """The CuPy back end. All work is queued on CuPy's current stream."""
 
 import importlib
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -9,8 +10,10 @@ import numpy as np
 
 from gpulsq.backend import threads
 from gpulsq.backend.cuda_linalg import CudaLinalg
-from gpulsq.backend.kernels import cuda as fused
-from gpulsq.backend.protocol import Array, Item, Limits, Part, Solved, Tile
+from gpulsq.backend.kernels import selftest
+from gpulsq.backend.kernels.gpu import plan, startup
+from gpulsq.backend.kernels.gpu.kernels import GpuKernels
+from gpulsq.backend.protocol import KERNEL_TYPES, Array, CardKernels, Item, Part
 from gpulsq.backend.transfer import Uploader, densely, distinct, wire_type
 from gpulsq.errors import DeviceError
 
@@ -19,17 +22,17 @@ TILES_PER_CARD = 64
 LARGEST_TILE = 1 << 27
 WORKSPACE_TILES = 16  # kept free for temporaries when an input is uploaded whole
 LARGEST_SLOT_BYTES = 64 << 20
+TREES_PER_TILE = 4  # a kernel's partial sums may take this share of a tile
 
 
 class CudaBackend(CudaLinalg):
-    kernel_types: tuple[np.dtype[Any], ...] = ()
-
     def __init__(self, index: int) -> None:
         self.name, self._index = f"cuda:{index}", index
         self.xp: Any = importlib.import_module("cupy")
         self._cupyx = importlib.import_module("cupyx")
         self.card: str = self.xp.cuda.runtime.getDeviceProperties(index)["name"].decode()
-        self._fused = fused.FusedSolver(self.xp)
+        self._kernels: GpuKernels | None = None
+        self._kernels_tried, self._trying = False, threading.Lock()
         with self.session():
             share = max(16, self.xp.cuda.Device().mem_info[1] // (8 * TILES_PER_CARD))
             self.tile_elements: int = min(LARGEST_TILE, 1 << share.bit_length() - 1)
@@ -104,6 +107,9 @@ class CudaBackend(CudaLinalg):
             return block
         return densely(self.xp, block, lambda part: part.astype(dtype, order="C", copy=False))
 
+    def is_readable(self, block: Array) -> bool:
+        return isinstance(block, self.xp.ndarray) and block.dtype in KERNEL_TYPES
+
     def to_host(self, array: Array) -> np.ndarray:
         if not isinstance(array, self.xp.ndarray):
             return np.asarray(array)
@@ -130,8 +136,21 @@ class CudaBackend(CudaLinalg):
     def kernels(self, work: float) -> None:
         return None
 
-    def fused_solver(
-        self, shape: tuple[int, int, int, int], work: float
-    ) -> Callable[[Tile, Limits], Solved] | None:
-        # The work is zero for complex problems.
-        return self._fused if work and fused.is_chosen(shape) else None
+    def card_kernels(self, work: float, columns: int) -> CardKernels | None:
+        if not (work and 0 < columns <= plan.MOST_COLUMNS):  # the work is zero for complex data
+            return None
+        with self._trying:
+            if not self._kernels_tried:
+                self._try_kernels()
+        return self._kernels if self._kernels and columns <= self._kernels.most_columns else None
+
+    def _try_kernels(self) -> None:
+        try:
+            with self.xp.cuda.Device(self._index):
+                self._kernels = startup.load_kernels(self.xp, self.tile_elements // TREES_PER_TILE)
+            self._kernels_tried = True
+        except Exception as error:
+            if self._is_out_of_memory(error):  # which says nothing about the kernels
+                raise
+            self._kernels_tried = True
+            selftest.warn_of_failure(self.name, error)

@@ -18,7 +18,7 @@ from gpulsq.backend.stacked_linalg import adjoint
 
 # A chain of n equal terms errs by up to n / 4 units of roundoff. The longest run, which halves the
 # partial products, can thus err by twice `GRAM_ROUNDING`.
-SHORT_RUN, LONGEST_RUN = 256, 512
+SHORT_RUN = 256
 # A wide Gram matrix is formed in panels of rows, from the diagonal on, which spares up to 7/16 of
 # the work. `syrk` would spare half, but has no batched form.
 PANEL_STEP, MOST_PANELS = 256, 8
@@ -27,7 +27,7 @@ PANEL_STEP, MOST_PANELS = 256, 8
 FEW_CALLS, CALL_ELEMENTS = 8, 1 << 20
 
 
-def products_of_runs(a: Array, b: Array, most_rows: int = LONGEST_RUN) -> Array:
+def products_of_runs(a: Array, b: Array) -> Array:
     """A'B over each short run of rows: (n, d), (n, k) -> (runs, d, k). No size may be zero.
 
     It takes at most two cuBLAS calls, and no copy if each operand has one axis without gaps.
@@ -35,7 +35,7 @@ def products_of_runs(a: Array, b: Array, most_rows: int = LONGEST_RUN) -> Array:
     xp = importlib.import_module("cupy")
     a, b = cublas.readable(a[None]), cublas.readable(b[None])
     (_, rows, columns), targets = a.shape, b.shape[2]
-    height = _run_height(rows, most_rows)
+    height = _run_height(rows)
     (a_runs, a_rest), (b_runs, b_rest) = split_rows(a, height), split_rows(b, height)
     parts = cublas.empty_for(xp, a, (math.ceil(rows / height), columns, targets))
     cublas.multiply(xp, a_runs[0], b_runs[0], parts[: rows // height])

@@ -16,6 +16,7 @@ from gpulsq.doubled import Doubled
 from gpulsq.result import Method
 
 Array: TypeAlias = Any  # a NumPy or CuPy array
+KERNEL_TYPES = (np.dtype(np.float64), np.dtype(np.float32))
 Item = TypeVar("Item")
 Part = TypeVar("Part")
 
@@ -55,16 +56,68 @@ class Limits(NamedTuple):
         return self._replace(each_entry=True, plain=plain)
 
 
+class RowSets(NamedTuple):
+    """Which of a member's rows make each of its problems. By default all make one."""
+
+    order: Array = None  # groups: group g is the rows order[edges[g] : edges[g + 1]]
+    edges: Array = None
+    window: int = 0  # windows: problem i is this many rows that end at row i
+    longest: int = 0  # the most rows in a group or a window
+    least_rows: int = 1  # with fewer rows that count, a problem has no answer
+
+    def per_member(self, rows: int) -> int:
+        return rows if self.window else 1 if self.edges is None else len(self.edges) - 1
+
+
+class Workload(NamedTuple):
+    """Problems for a card's kernels. Set s of member m is problem m * sets + s."""
+
+    read: Callable[[slice], Tile]  # these rows of every member, as float64 or float32
+    shape: tuple[int, int, int, int]  # members, rows, columns, targets
+    rows_at_once: int  # fewer than all only for whole members
+    dtype: Any  # of x
+    sets: RowSets = RowSets()
+
+    @classmethod
+    def of_tile(cls, tile: Tile, ones: int) -> "Workload":
+        members, (_, rows, columns) = (
+            max(len(part) for part in tile if part is not None),
+            tile.a.shape,
+        )
+        return cls(
+            lambda _: tile, (members, rows, columns + ones, tile.b.shape[2]), rows, np.float64
+        )
+
+
+class Sandwich(NamedTuple):
+    """What robust errors need of a fit of m problems."""
+
+    coef: Array  # (m, d, k)
+    whitener: Array  # (m, d, d)
+    factor: Array  # (m,): the meat's small-sample correction
+    leverage_power: int  # residuals are divided by this power of the root of 1 - leverage
+    leverage_margin: float  # within which of one a leverage counts as one
+    rank: Array  # (m,)
+    sigma2: Array  # (m, k)
+    least_share: float  # of the classical error, above which a robust one is not rounding alone
+
+
+class RobustErrors(NamedTuple):
+    stderr: Array  # (m, d, k)
+    meat: Array  # (m, k, d, d)
+    ordinary: bool  # whether every rank is full, and every error above `Sandwich.least_share`
+
+
 class Solved(NamedTuple):
     """What a kernel found for m problems. It vouches only for the targets that are `right`.
 
-    The last three are there if `Limits` asked for them, and are otherwise None.
+    The last four are there if `Limits` asked for them, and are otherwise None.
     """
 
     x: Array  # (m, d, k)
     rss: Array  # (m, k)
     right: Array  # (m, k)
-    all_right: Array  # (m,): whether it vouches for A and for every target
+    all_right: Array  # (m,): whether it vouches for A and every target; a card's None is all
     cond: Array  # (m,): infinite below full rank; NaN if the rank is in doubt
     rank: Array  # (m,)
     method: Array  # (m,)
@@ -72,6 +125,7 @@ class Solved(NamedTuple):
     spaces: tuple[Array, Array] | None = None  # the whitener and null basis, as in `Answer`
     b_moments: Array = None  # (2, m, k), as in `Answer`
     upper: Array = None  # (m, d, d): R, with a row of zeros for each dependent column
+    totals: Sequence[Array] | None = None  # from a card, in place of `b_moments`: see `Totals`
 
     @classmethod
     def of_full_rank(cls, xp: Any, x: Array, rss: Array, cond: Array, whitener: Array) -> "Solved":
@@ -90,11 +144,10 @@ class Solved(NamedTuple):
         return picked._replace(spaces=spaces)
 
 
-class Kernels(Protocol):
+class SumKernels(Protocol):
     """Compiled forms of array code, for real tiles as they were read, with no rows zeroed.
 
     Sums are laid out as (m, d + 1, d + k): the upper triangle of A'W[A b], and b'Wb below it.
-    The first three take `Limits.ones`.
     """
 
     def sums(self, tile: Tile, limits: Limits) -> Array:
@@ -103,11 +156,48 @@ class Kernels(Protocol):
     def doubled_sums(self, tile: Tile, limits: Limits) -> Doubled:
         """The same in doubled precision."""
 
+    def add(self, one: Doubled, other: Doubled) -> Doubled:
+        """Real arrays of one shape."""
+
+
+class CardKernels(SumKernels, Protocol):
+    """A GPU's, which take a whole workload and make its decisions on the card."""
+
+    def solve(self, workload: Workload, limits: Limits) -> Solved:
+        """In double precision, then in doubled where that is needed. It waits once.
+
+        A problem with too few rows is as `Answer.forget` leaves it, and counts as all right.
+        """
+
+    def can_sum(self, columns: int, targets: int) -> bool:
+        """Whether `sums` has room for so many."""
+
+    def robust_errors(
+        self, workload: Workload, limits: Limits, sandwich: Sandwich
+    ) -> RobustErrors | None:
+        """None if they depend on leverage, and some row's is one. It waits once."""
+
+    def cluster_totals(self, workload: Workload, limits: Limits, coef: Array) -> Array:
+        """For each group: X'W(y - X coef) over its rows, and how many exist.
+
+        `coef` is (members, d, k), and the result (members, groups, k d + 1).
+        """
+
+    def checksums(self, arrays: list[Array]) -> Array:
+        """Two integers for each stack: a hash of its entries and their order, and its NaNs."""
+
+    def sort_labels(self, labels: Array) -> RowSets | None:
+        """The groups of integer labels (n,), in ascending order; None if they are too large."""
+
+
+class Kernels(SumKernels, Protocol):
+    """The CPU's, which the host's threads call on a tile at a time."""
+
+    def solve(self, tile: Tile, limits: Limits) -> Solved:
+        """Every member in double precision, and then in doubled precision those that need it."""
+
     def gradient(self, tile: Tile, x: Doubled, limits: Limits) -> tuple[Doubled, Array]:
         """A'W(b - A x) in doubled precision, and the rss."""
-
-    def add(self, one: Doubled, other: Doubled) -> Doubled:
-        """Real arrays of one shape, with no temporaries."""
 
     def solve_sums(
         self, sums: Array | Doubled, rows: int, limits: Limits, before: Solved | None = None
@@ -134,7 +224,6 @@ class Backend(Protocol):
     name: str  # "cpu" or "cuda:N"
     xp: Any  # the numpy or cupy module
     tile_elements: int  # how many numbers of the input one step of a pass takes
-    kernel_types: tuple[np.dtype[Any], ...]  # those that its kernels read with any strides
     piece_elements: int  # how many numbers one array of factors or solutions may hold
 
     def session(self, order: int = 0) -> AbstractContextManager[None]:
@@ -151,6 +240,9 @@ class Backend(Protocol):
 
         The result may be a view, and has any strides that `matmul` takes at full speed.
         """
+
+    def is_readable(self, block: Array) -> bool:
+        """Whether a kernel can read this block as it lies, with no `load`."""
 
     def to_host(self, array: Array) -> np.ndarray:
         """`array` as a NumPy array. Waits for the device."""
@@ -203,12 +295,7 @@ class Backend(Protocol):
         """The s of `svd` alone."""
 
     def kernels(self, work: float) -> Kernels | None:
-        """The kernels, if this device has them and a job on `work` numbers repays loading them."""
+        """The CPU's kernels, if a job on `work` numbers repays loading them."""
 
-    def fused_solver(
-        self, shape: tuple[int, int, int, int], work: float
-    ) -> Callable[[Tile, Limits], Solved] | None:
-        """One kernel that solves whole real problems, if that is the best route for this shape.
-
-        `shape` is (members, rows, columns, targets), and `work` is as in `kernels`.
-        """
+    def card_kernels(self, work: float, columns: int) -> CardKernels | None:
+        """A GPU's kernels, if they serve real problems of this many columns."""

@@ -6,6 +6,7 @@ from gpulsq.batch import segments, stacks
 from gpulsq.batch.labels import Grouping, group_rows
 from gpulsq.problem import Problem
 from gpulsq.result import Solution
+from gpulsq.solvers import on_card
 from gpulsq.solvers.answer import Answer
 
 
@@ -20,9 +21,13 @@ def solve(problem: Problem, labels: Any) -> Solution:
 def find_answer(problem: Problem, grouping: Grouping) -> Answer:
     """Its member m * groups + g is group g of the problem's member m."""
     segments.prepare(problem, "solve_groups")
-    keys, order, edges = grouping
+    backend, (keys, order, edges, _) = problem.backend, grouping
     groups = segments.Segments(problem, order, edges[:-1], edges[1:], lambda g: f"group {keys[g]}")
     members, _, _, targets = groups.shape
+    if found := on_card.solve(problem, grouping.sets):
+        if found.all_right is not None:
+            groups.solve(backend.nonzero(~found.all_right), found.answer)
+        return found.answer
     answer = Answer(problem, members, targets)
-    groups.solve(problem.backend.xp.arange(members), answer)
+    groups.solve(backend.xp.arange(members), answer)
     return answer

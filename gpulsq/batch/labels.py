@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpulsq.backend.devices import as_array, backend_of
-from gpulsq.backend.protocol import Array, Backend
+from gpulsq.backend.protocol import Array, Backend, RowSets
 from gpulsq.errors import InputError, InputTypeError, ShapeError
 from gpulsq.operand import cut
 from gpulsq.problem import Problem
@@ -22,6 +22,11 @@ class Grouping(NamedTuple):
     keys: Array  # where the labels were
     order: Array
     edges: Array
+    longest: int  # the most rows in a group
+
+    @property
+    def sets(self) -> RowSets:
+        return RowSets(self.order, self.edges, longest=self.longest)
 
 
 def group_rows(labels: Any, rows: int, backend: Backend, name: str) -> Grouping:
@@ -32,13 +37,13 @@ def group_rows(labels: Any, rows: int, backend: Backend, name: str) -> Grouping:
             raise _missing_label(name, int(np.ma.getmaskarray(labels).argmax()))
         labels = labels.data
     if not rows:
-        return Grouping(labels, backend.xp.zeros(0, int), backend.xp.zeros(1, int))
+        return Grouping(labels, backend.xp.zeros(0, int), backend.xp.zeros(1, int), 0)
     home = backend_of(labels)
     with home.session():
-        keys, *found = _sorted(labels, home, name)
+        keys, order, edges, longest = _sorted(labels, home, name)
     if home is not backend:
-        found = [backend.xp.asarray(home.to_host(part)) for part in found]
-    return Grouping(keys, *found)
+        order, edges = (backend.xp.asarray(home.to_host(part)) for part in (order, edges))
+    return Grouping(keys, order, edges, longest)
 
 
 def group_rows_of(problem: Problem, labels: Any, name: str) -> tuple[Grouping, Array | None]:
@@ -92,6 +97,9 @@ def _gaps(labels: np.ndarray) -> np.ndarray:
 
 def _sorted(labels: Array, home: Backend, name: str) -> Grouping:
     xp, rows = home.xp, len(labels)
+    kernels = home.card_kernels(rows * np.can_cast(labels.dtype, np.int64), 1)
+    if kernels and (sets := kernels.sort_labels(labels)):
+        return Grouping(labels[sets.order[sets.edges[:-1]]], sets.order, sets.edges, sets.longest)
     runs = cut(rows, 4 * home.tile_elements)
     # Sorting the code and the row number as one integer is many times faster than an argsort.
     row_bits = rows.bit_length()
@@ -106,7 +114,8 @@ def _sorted(labels: Array, home: Backend, name: str) -> Grouping:
         edges.append(home.nonzero(codes[1:] != codes[:-1]) + (run.start + 1))
     starts = xp.concatenate(edges)
     packed &= (1 << row_bits) - 1
-    return Grouping(labels[packed[starts]], packed, xp.concatenate([starts, xp.full(1, rows)]))
+    bounds = xp.concatenate([starts, xp.full(1, rows)])
+    return Grouping(labels[packed[starts]], packed, bounds, int((bounds[1:] - starts).max()))
 
 
 def _label_array(labels: Any, rows: int, name: str) -> Array:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gpulsq.backend.protocol import Array, Tile
-from gpulsq.batch.stacks import targets_with_gaps
+from gpulsq.batch.stacks import separate_targets_with_gaps
 from gpulsq.errors import ShapeError
 from gpulsq.layout import Layout
 from gpulsq.operand import Index, positions
@@ -26,8 +26,7 @@ def prepare(problem: Problem, caller: str) -> None:
             f"{caller} takes A of shape (n, d), and b and weights of shape (n,) or (n, k), "
             f"but {problem.describe_shapes()}."
         )
-    if targets_with_gaps(problem) is not None:
-        problem.separate_targets()
+    separate_targets_with_gaps(problem)
 
 
 def read_rows(problem: Problem, owners: Array, rows: Array, exist: Array, targets: Index) -> Tile:

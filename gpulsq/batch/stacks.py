@@ -8,7 +8,7 @@ from gpulsq.backend.protocol import Array
 from gpulsq.operand import Index, cut
 from gpulsq.problem import Problem
 from gpulsq.result import Solution
-from gpulsq.solvers import auto
+from gpulsq.solvers import auto, on_card
 from gpulsq.solvers.answer import Answer
 from gpulsq.solvers.system import System
 
@@ -28,7 +28,7 @@ def solution(problem: Problem, answer: Answer, segments: int | None = None) -> S
     return Solution(
         x=shaped(answer.x, problem.dtype),
         rss=shaped(answer.rss, problem.real_dtype),
-        ok=shaped(~problem.backend.xp.isnan(answer.rss), bool),
+        ok=shaped(~problem.backend.xp.isnan(answer.rss) if answer.ok is None else answer.ok, bool),
         rank=shaped(answer.rank, np.int64, per_problem=True),
         cond=shaped(answer.cond, problem.real_dtype, per_problem=True),
         method=shaped(answer.method, np.int8, per_problem=True),
@@ -37,6 +37,8 @@ def solution(problem: Problem, answer: Answer, segments: int | None = None) -> S
 
 def find_answer(problem: Problem) -> Answer:
     backend = problem.backend
+    if on_card.serves_members(problem):
+        return _find_on_card(problem)
     whole = System.whole(problem, problem.source)
     members, _, _, targets = whole.shape
     answer, gaps = Answer(problem, members, targets), targets_with_gaps(problem)
@@ -53,6 +55,34 @@ def find_answer(problem: Problem) -> Answer:
     answer.separate_targets()
     auto.solve(System.whole(problem, problem.source).select(rest), answer)
     return answer
+
+
+def _find_on_card(problem: Problem) -> Answer:
+    """There, setting the complete targets apart would take a copy of them."""
+    separate_targets_with_gaps(problem)
+    whole, found = System.whole(problem, problem.source), on_card.solve(problem)
+    assert found is not None
+    if found.all_right is None:
+        return found.answer
+    if whole.shape[0] == 1:
+        left = whole.with_targets(problem.backend.nonzero(~found.right[0]))
+    else:
+        left = whole.select(problem.backend.nonzero(~found.all_right))
+    auto.solve(left, found.answer)
+    return found.answer
+
+
+def separate_targets_with_gaps(problem: Problem) -> None:
+    """If some target has gaps, make every target a member."""
+    if problem.options.missing != "drop" or problem.source.shape[3] < 2:
+        return
+    kernels, arrays = on_card.kernels_for(problem), on_card.arrays_in_place(problem)
+    if kernels and arrays:
+        has_gaps = bool(kernels.checksums([arrays[1]])[0, 1])
+    else:
+        has_gaps = targets_with_gaps(problem) is not None
+    if has_gaps:
+        problem.separate_targets()
 
 
 def targets_with_gaps(problem: Problem) -> Array | None:

@@ -10,7 +10,7 @@ from numbers import Integral
 from typing import Any
 
 from gpulsq import thresholds
-from gpulsq.backend.protocol import Array, Backend, Solved, Tile
+from gpulsq.backend.protocol import Array, Backend, RowSets, Solved, Tile
 from gpulsq.batch import segments, stacks
 from gpulsq.batch.window_sums import ArrayKernels, sliding_sums
 from gpulsq.doubled import Doubled
@@ -19,7 +19,7 @@ from gpulsq.layout import Layout
 from gpulsq.operand import Index, cut, length, positions, within
 from gpulsq.problem import Problem, working_type
 from gpulsq.result import Method, Solution
-from gpulsq.solvers import auto, survey
+from gpulsq.solvers import auto, on_card, survey
 from gpulsq.solvers.answer import Answer
 from gpulsq.solvers.system import System
 from gpulsq.source import Arrays
@@ -30,6 +30,9 @@ TARGETS_AT_ONCE = 32
 STRETCH_TILES = 32  # the chunks whose sums are kept at a time fill this many tiles
 # Past this many columns those sums outgrow the workspace, and each window is solved from its rows.
 MOST_COLUMNS = 96
+# Windows that a card's kernels leave over are solved from their rows, if these are no more than
+# this many times all the rows. The array code's sums take about as long as that.
+LEFT_OVER_ROWS = 128
 PLAIN_COLUMNS = 12  # from here it pays to try each window's factor in double precision first
 
 
@@ -45,12 +48,18 @@ def find_answer(problem: Problem, window: int | str | None, min_rows: int | None
     with backend.session(problem.order):
         segments.prepare(problem, "solve_rolling")
         owners, _, columns, targets = problem.source.shape
-        answer = Answer(problem, owners * rows, targets)
+        sets = RowSets(window=span, longest=span, least_rows=min(min_rows, rows + 1))
+        found = on_card.solve(problem, sets)
+        if found and found.all_right is None:
+            return found.answer
+        answer = found.answer if found else Answer(problem, owners * rows, targets)
         if not owners * rows:
             return answer
         present, extreme = _survey(problem)
         wanted = by_rows = _count_in_windows(present, span, xp) >= min_rows
-        if 0 < columns <= MOST_COLUMNS and targets and not problem.options.factors_rows:
+        if found and int((~found.all_right).sum()) * span <= LEFT_OVER_ROWS * owners * rows:
+            by_rows = wanted & ~found.all_right
+        elif 0 < columns <= MOST_COLUMNS and targets and not problem.options.factors_rows:
             by_rows = wanted & (_out_of_range(problem, span) if extreme else False)
             for run in cut(targets, TARGETS_AT_ONCE):
                 chunks = _Chunks(problem, span, min_rows, run, wanted & ~by_rows, answer)

@@ -14,7 +14,7 @@ from gpulsq.operand import Index
 from gpulsq.options import Options
 from gpulsq.problem import Problem, numeric_array, working_type
 from gpulsq.result import Solution
-from gpulsq.solvers import auto, small
+from gpulsq.solvers import auto, on_card, small
 from gpulsq.solvers.answer import Answer
 from gpulsq.solvers.factorization import Part
 from gpulsq.solvers.system import KERNEL_COLUMNS, System
@@ -87,7 +87,9 @@ class Factor:
             cheap if columns <= rows else targets > columns
         ) and problem.order <= KERNEL_COLUMNS
         suits = suits and not problem.options.factors_rows
-        return suits and problem.backend.kernels(problem.work) is not None
+        return suits and bool(
+            problem.backend.kernels(problem.work) or on_card.serves_members(problem)
+        )
 
     def solve(self, b: Any) -> Solution:
         """What `gpulsq.solve(A, b)` gives with these options, for b (..., n) or (..., n, k)."""

@@ -59,7 +59,7 @@ def _joined(labels: tuple[Array, ...]) -> Array:
 
 def codes_of(grouping: Grouping, backend: Backend) -> Array:
     """For each row, the number of its group."""
-    xp, (_, order, edges) = backend.xp, grouping
+    xp, order, edges = backend.xp, grouping.order, grouping.edges
     steps, codes = xp.zeros(len(order), xp.int64), xp.empty(len(order), xp.int64)
     steps[edges[1:-1]] = 1
     codes[order] = xp.cumsum(steps)

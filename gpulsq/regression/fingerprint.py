@@ -14,6 +14,7 @@ import numpy as np
 from gpulsq.backend.protocol import Array
 from gpulsq.operand import Operand, cut
 from gpulsq.problem import Problem
+from gpulsq.solvers.on_card import arrays_in_place
 
 COPIED_BYTES = 1 << 20  # up to here a copy is the cheaper
 COLUMNS_AT_ONCE = 1024
@@ -48,7 +49,9 @@ def watch(problem: Problem) -> Callable[[], bool]:
 
 def _checksum(problem: Problem) -> Array:
     """A sum of each column with weights that follow no pattern, so that order matters too."""
-    source = problem.source
+    source, kernels = problem.source, problem.backend.card_kernels(problem.work, 1)
+    if kernels and (arrays := arrays_in_place(problem)):
+        return kernels.checksums(arrays)
     gaps = problem.options.missing != "raise" or problem.may_lack_rows
     operands = [part for part in (source.a, source.b, source.weights) if part is not None]
     return problem.backend.xp.concatenate([_of(operand, gaps) for operand in operands])

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpulsq.backend.protocol import Array
+from gpulsq.backend.devices import backend_of
+from gpulsq.backend.protocol import Array, RowSets
 from gpulsq.batch import groups as grouped
 from gpulsq.batch import stacks, windows
 from gpulsq.batch.labels import group_rows_of
@@ -26,12 +27,14 @@ from gpulsq.regression.totals import (
     Totals,
     find_totals,
     totals_after,
+    totals_from_card,
     totals_from_sums,
     window_totals,
 )
 from gpulsq.regression.units import target_units
 from gpulsq.solvers import small
 from gpulsq.solvers.answer import Answer
+from gpulsq.solvers.on_card import WHOLE_MEMBERS
 
 __all__ = ["Fit", "fit"]
 
@@ -116,6 +119,7 @@ class _Solved(NamedTuple):
     spans: Spans | None = None
     ungrouped: Array | None = None  # as in `Rows`
     in_range: bool = False  # whether y's sums of squares are known to be
+    sets: RowSets = WHOLE_MEMBERS
 
 
 def _fit(problem: Problem, inputs: Inputs, request: _Request, rescale: bool = False) -> Fit:
@@ -128,25 +132,37 @@ def _fit(problem: Problem, inputs: Inputs, request: _Request, rescale: bool = Fa
         # Rounded to single precision, the coefficients would leave their error in every score.
         with problem.solving_in_double():
             solved = _solve(problem, inputs, request)
-        estimates, spans = _estimates(problem, solved.answer, solved.totals), solved.spans
+        estimates, spans = _outline(problem, solved.answer, solved.totals), solved.spans
         if units is not None:
             segments = 1 if spans is None else len(spans.starts)
             owners = problem.backend.xp.arange(len(estimates.coef)) // segments
             estimates = replace(estimates, units=units[owners])
         rows = Rows(problem, estimates, spans, request.kind, request.lags, clusters)
-        rows.ungrouped = solved.ungrouped
-        robust = None if request.kind == "classical" else rows.robust()
-        at_home = estimates.moved(rows.home)
+        rows.ungrouped, rows.sets = solved.ungrouped, solved.sets
+        robust, errors_stand = (None, False) if request.kind == "classical" else rows.robust()
     layout = replace(problem.layout, dtype=dtype) if rescale else problem.layout
     if spans is not None:
         layout = layout.segmented(len(spans.starts))
     elif clusters:
-        with at_home.backend.session():
+        with backend_of(problem.inputs["A"]).session():
             require_clusters(robust)
-    found = Fit(at_home, layout, solved.names, robust, request.use_t, rows)
-    if rescale or solved.in_range:
-        return found
-    return found._or_if_out_of_range(lambda: _fit(problem, inputs, request, rescale=True))
+
+    def finish() -> Fit:
+        with problem.backend.session(problem.order):
+            at_home = _completed(estimates, solved.totals).moved(rows.home)
+        return Fit(at_home, layout, solved.names, robust, request.use_t, rows)
+
+    if rescale:
+        return finish()
+    if solved.answer.totals is not None:  # on a card, the rest takes more launches than the fit
+        known = {"coef": rows.home(estimates.coef)}
+        known |= {"stderr": robust.stderr} if robust and errors_stand else {}
+        with backend_of(known["coef"]).session():
+            known = {name: layout.shaped(values.astype(dtype)) for name, values in known.items()}
+        return Fit._begun(known, solved.names, request.kind, request.use_t, finish)
+    if solved.in_range:
+        return finish()
+    return finish()._or_if_out_of_range(lambda: _fit(problem, inputs, request, rescale=True))
 
 
 def _small_fit(
@@ -175,7 +191,8 @@ def _small_fit(
             answer = Answer(problem, 1, stderr.shape[1])
             answer.record_solved(slice(0, 1), slice(0, stderr.shape[1]), solved)
             answer.record_solved_factor(slice(0, 1), solved)
-            estimates = _estimates(problem, answer, totals_after(problem, answer))
+            totals = totals_after(problem, answer)
+            estimates = _completed(_outline(problem, answer, totals), totals)
         rows = Rows(problem, estimates, None, "classical", None, (), snapshot.unchanged)
         whole = Fit(estimates, problem.layout, names, None, use_t, rows)
         whole._model.stderr = stderr[None]
@@ -197,37 +214,50 @@ def _solve(problem: Problem, inputs: Inputs, request: _Request) -> _Solved:
         answer = grouped.find_answer(problem, grouping)
         spans = Spans(grouping.order, grouping.edges[:-1], grouping.edges[1:])
         names = names._replace(keys=grouping.keys)
-        return _Solved(answer, find_totals(problem, spans), names, spans, ungrouped)
+        totals = totals_from_card(answer) or find_totals(problem, spans)
+        return _Solved(answer, totals, names, spans, ungrouped, sets=grouping.sets)
     if window is not None:
         answer = windows.find_answer(problem, window, request.min_rows)
         span, _ = windows.checked(window, request.min_rows, problem)
         stops = xp.arange(1, problem.rows + 1)
         spans = Spans(None, xp.maximum(stops - span, 0), stops)
-        return _Solved(answer, window_totals(problem, span), names._replace(rolling=True), spans)
+        totals, sets = (
+            totals_from_card(answer) or window_totals(problem, span),
+            RowSets(window=span, longest=span),
+        )
+        return _Solved(answer, totals, names._replace(rolling=True), spans, sets=sets)
     answer = stacks.find_answer(problem)
-    if totals := totals_from_sums(problem, answer):
-        return _Solved(answer, totals, names, in_range=True)
+    if known := totals_from_card(answer) or totals_from_sums(problem, answer):
+        return _Solved(answer, known, names, in_range=True)
     return _Solved(answer, find_totals(problem, None), names)
 
 
-def _estimates(problem: Problem, answer: Answer, totals: Totals) -> Estimates:
-    backend, xp, ridge = problem.backend, problem.backend.xp, problem.options.ridge
-    if problem.intercept or ridge:
-        constant = first_term(backend, len(answer.x), problem.columns, problem.intercept)
+def _completed(outline: Estimates, totals: Totals) -> Estimates:
+    backend, (members, columns, _) = outline.backend, outline.coef.shape
+    if outline.intercept or outline.ridge:
+        constant = first_term(backend, members, columns, outline.intercept)
     else:
-        constant = find_constant(answer.whitener, totals.column_sums, totals.weight[:, 0])
+        constant = find_constant(outline.whitener, totals.column_sums, totals.weight[:, 0])
+    return replace(
+        outline, tss=totals.tss((constant != 0).any(axis=1), backend.xp), constant=constant
+    )
+
+
+def _outline(problem: Problem, answer: Answer, totals: Totals) -> Estimates:
+    """Without `tss` and `constant`, which no pass over the rows needs."""
+    xp = problem.backend.xp
     return Estimates(
         coef=answer.x.astype(xp.float64, copy=False),
         whitener=answer.whitener,
         null=answer.null,
         rank=answer.rank,
         rss=answer.rss,
-        tss=totals.tss((constant != 0).any(axis=1), xp),
-        nobs=totals.count[:, 0].astype(xp.int64),
+        tss=None,
+        nobs=totals.count[:, 0].astype(xp.int64, copy=False),
         log_weights=totals.log_weights[:, 0],
-        constant=constant,
+        constant=None,
         intercept=problem.intercept,
-        ridge=ridge,
+        ridge=problem.options.ridge,
     )
 
 

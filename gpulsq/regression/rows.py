@@ -5,17 +5,18 @@ from operator import add
 from typing import Any
 
 from gpulsq.backend.devices import deliver
-from gpulsq.backend.protocol import Array
+from gpulsq.backend.protocol import Array, RowSets
 from gpulsq.errors import InputError
 from gpulsq.operand import cut, length
 from gpulsq.problem import Problem, float_type
-from gpulsq.regression import sandwich
+from gpulsq.regression import on_card, sandwich
 from gpulsq.regression.estimates import KEPT_MEAT, Estimates, Robust
 from gpulsq.regression.fingerprint import watch
 from gpulsq.regression.hac import hac_sums
 from gpulsq.regression.inference import standard_errors
 from gpulsq.regression.pieces import Piece, Spans, pieces
 from gpulsq.regression.sandwich import LEVERAGE_MARGIN, SandwichSums
+from gpulsq.solvers.on_card import WHOLE_MEMBERS
 from gpulsq.source import without_absent_rows
 
 
@@ -31,6 +32,7 @@ class Rows:
     clusters: tuple[Array, ...]  # an integer for each row, in each way
     unchanged: Any = None  # tells whether the inputs are as they were; by default, as they are now
     ungrouped: Array | None = None  # rows that do not count and have no group, on the host
+    sets: RowSets = WHOLE_MEMBERS  # the spans, as a card's kernels take them
 
     def __post_init__(self) -> None:
         self.unchanged = self.unchanged or watch(self.problem)
@@ -54,7 +56,8 @@ class Rows:
                     "from them when it is first read. Read it before changing them, or fit a copy."
                 )
 
-    def robust(self) -> Robust:
+    def robust(self) -> tuple[Robust, bool]:
+        """Also whether its errors are known to stand as they are: see `Model.stderr`."""
         e, xp = self.estimates, self.problem.backend.xp
         members, columns, targets = e.coef.shape
         size = members * columns**2
@@ -62,6 +65,10 @@ class Rows:
             count = int(self.clusters[0].max()) + 1
             size += columns * (count if len(self.clusters) == 1 else self.problem.rows)
         keep = targets == 1 or members * columns**2 * targets <= KEPT_MEAT
+        if keep and (found := on_card.robust_errors(self.problem, self.sets, e, self.kind)):
+            blind = xp.zeros(e.whitener.shape) if self.kind in ("HC2", "HC3") else None
+            parts = (found.stderr, found.meat, blind, None)
+            return Robust(self.kind, *map(self.home, parts)), found.ordinary
         errors, meats = [], []
         for run in cut(targets, KEPT_MEAT // max(1, size)):
             meat, blind, clusters = self._sandwich(run)
@@ -69,7 +76,7 @@ class Rows:
             meats += [meat] * keep
         kept = None if not keep else meats[0] if len(meats) == 1 else xp.concatenate(meats, axis=1)
         parts = (xp.concatenate(errors, axis=2), kept, blind, clusters)
-        return Robust(self.kind, *map(self.home, parts))
+        return Robust(self.kind, *map(self.home, parts)), False
 
     def meat(self, targets: slice) -> Array:
         with self.problem.backend.session(self.problem.order):
@@ -78,6 +85,10 @@ class Rows:
     def _sandwich(self, targets: slice) -> tuple[Array, Array | None, Array | None]:
         e, kind, backend = self.estimates, self.kind, self.problem.backend
         xp, (members, columns, _), df = backend.xp, e.coef.shape, e.usable_df
+        is_whole = kind == "cluster" and self.spans is None and length(targets) == e.coef.shape[2]
+        if is_whole and (sums := on_card.cluster_sums(self.problem, self.clusters, e.coef)):
+            meat, clusters = sums.finish(e.whitener, e.nobs, df)
+            return meat, None, clusters
         meat = xp.empty((members, length(targets), columns, columns))
         blind = xp.zeros(e.whitener.shape) if kind in ("HC2", "HC3") else None
         clusters = xp.zeros(members, xp.int64) if kind == "cluster" else None

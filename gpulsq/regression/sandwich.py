@@ -60,7 +60,7 @@ class SandwichSums:
         backend = backend_of(whitener)
         xp, (members, columns, _) = backend.xp, whitener.shape
         if not self.ways:
-            factor = nobs / df if self.kind == "HC1" else df / df
+            factor = small_sample_factor(self.kind, nobs, df)
             return self.meat * factor[:, None, None, None], None
         meat: Array = 0.0
         fewest = None
@@ -75,6 +75,11 @@ class SandwichSums:
             scores = totals[:, :, :-1].reshape(shape).swapaxes(1, 2) @ whitener[:, None]
             meat = meat + grams(backend, scores) * factor[:, None, None, None]
         return meat, fewest
+
+
+def small_sample_factor(kind: str, nobs: Array, df: Array) -> Array:
+    """Of a meat without clusters. NaN where `df` is."""
+    return nobs / df if kind == "HC1" else df / df
 
 
 def tile_rows(backend: Backend, kind: str, columns: int, targets: int) -> int:

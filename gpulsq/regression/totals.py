@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpulsq import thresholds
+from gpulsq.backend import reductions
 from gpulsq.backend.protocol import Array, Backend, Tile
 from gpulsq.operand import Operand, cut
 from gpulsq.problem import FLOAT64, Problem
@@ -47,6 +48,10 @@ class Totals(NamedTuple):
 def totals_after(problem: Problem, answer: Answer) -> Totals:
     """Those of whole members, with no pass over y where the solver's sums are enough."""
     return totals_from_sums(problem, answer) or find_totals(problem, None)
+
+
+def totals_from_card(answer: Answer) -> Totals | None:
+    return None if answer.totals is None else Totals._make(answer.totals)
 
 
 def totals_from_sums(problem: Problem, answer: Answer) -> Totals | None:
@@ -138,8 +143,8 @@ def _of_tile(backend: Backend, tile: Tile, columns: int) -> Totals:
         logs = xp.zeros((1, 1))
     else:
         present = weights != 0
-        count, weight = present.sum(axis=1), weights.sum(axis=1)
-        logs = xp.log(xp.where(present, weights, 1.0)).sum(axis=1)
+        count, weight = reductions.total(present), reductions.total(weights)
+        logs = reductions.total(xp.log(xp.where(present, weights, 1.0)))
     mean = backend.inner(weights, b)[:, 0] / (weight + (weight == 0))
     column_sums = backend.inner(weights, a)[:, 0] if columns else xp.zeros((1, 0))
     return Totals(count, weight, logs, column_sums, mean, _squares_about(backend, mean, b, given))

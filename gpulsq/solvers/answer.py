@@ -1,5 +1,7 @@
 """Where the routes leave their results, each for its own members."""
 
+from collections.abc import Sequence
+
 from gpulsq import thresholds
 from gpulsq.backend.protocol import Array, Solved
 from gpulsq.operand import Index, block, within
@@ -21,7 +23,13 @@ class Answer:
         null: a basis of A's null space, with exact zeros in the rows of identified coefficients.
     With an intercept too, `b_moments` (2, m, k) holds 1'Wb and b'Wb where a pass found them, and
     NaN elsewhere. For `Problem.spectrum`, `values` holds the singular values.
+
+    Where a card's kernels have answered for everything, they also give `ok`, and for inference the
+    fields of `Totals`.
     """
+
+    ok: Array = None
+    totals: Sequence[Array] | None = None
 
     def __init__(self, problem: Problem, members: int, targets: int) -> None:
         xp = problem.backend.xp
@@ -36,6 +44,22 @@ class Answer:
         self.values = xp.zeros((members, problem.order * problem.spectrum))
         kept = 2 * (problem.inference and problem.intercept)
         self.b_moments = xp.full((kept, members, targets), xp.nan)
+
+    @classmethod
+    def from_card(cls, problem: Problem, solved: Solved) -> "Answer":
+        """In the kernel's own arrays, since each copy or fill would be a launch."""
+        answer, (members, columns, targets) = cls(problem, 0, 0), solved.x.shape
+        answer.x, answer.rss, answer.cond = solved.x, solved.rss, solved.cond
+        answer.rank, answer.method = solved.rank, solved.method
+        xp, nothing = answer.xp, answer.xp.empty((members, 0, columns))
+        answer.whitener, answer.null = solved.spaces or (nothing, nothing)
+        answer.values = xp.empty((members, problem.order * problem.spectrum))
+        answer.b_moments = xp.empty((0, members, targets))
+        if problem.spectrum:
+            answer._record_values(slice(0, members), solved)
+        if solved.all_right is None:
+            answer.ok, answer.totals = solved.right, solved.totals
+        return answer
 
     def separate_targets(self) -> None:
         """Follow `Problem.separate_targets`."""
@@ -89,16 +113,20 @@ class Answer:
                 own[members, targets] = self.xp.where(solved.right, found, self.xp.nan)
 
     def record_solved_factor(self, members: Index, solved: Solved) -> None:
-        xp, problem = self.xp, self.problem
+        problem = self.problem
         self.cond[members] = solved.cond
         self.rank[members], self.method[members] = solved.rank, solved.method
         if problem.inference and solved.spaces:
             self.whitener[members], self.null[members] = solved.spaces
         if problem.spectrum and solved.upper is not None:
-            upper = xp.where(xp.isnan(solved.cond)[:, None, None], 0.0, solved.upper)
-            self.values[members] = singular_values.of_triangle(
-                problem.backend, upper, self.cond[members], problem.tolerance
-            )
+            self._record_values(members, solved)
+
+    def _record_values(self, members: Index, solved: Solved) -> None:
+        xp, problem = self.xp, self.problem
+        upper = xp.where(xp.isnan(solved.cond)[:, None, None], 0.0, solved.upper)
+        self.values[members] = singular_values.of_triangle(
+            problem.backend, upper, self.cond[members], problem.tolerance
+        )
 
     def forget(self, members: Index) -> None:
         for values in (self.x, self.rss, self.cond, self.whitener):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gpulsq import thresholds
-from gpulsq.backend.protocol import Array, Backend, Kernels, Tile
+from gpulsq.backend.protocol import Array, Backend, SumKernels, Tile
 from gpulsq.doubled import Doubled
 from gpulsq.operand import Index, length
 from gpulsq.result import Method
@@ -148,7 +148,7 @@ def correction(
     `as_computed` is for A P with the very rounding that `whitened` gives it on `factor_runs`.
     """
     backend, design = system.backend, system.without_targets()
-    if not as_computed and (kernels := design.gram_kernels()):
+    if not as_computed and (kernels := design.gram_kernels() or design.card_sum_kernels()):
         gram = _compiled_gram(design, kernels, whitener, extra_bits)
     else:
         (gram,) = design.total(
@@ -160,7 +160,7 @@ def correction(
     return backend.inverse_cholesky(gram)
 
 
-def _compiled_gram(design: System, kernels: Kernels, whitener: Array, extra_bits: int) -> Array:
+def _compiled_gram(design: System, kernels: SumKernels, whitener: Array, extra_bits: int) -> Array:
     """(A P)'W(A P). In extra precision it is cheaper to sum first and multiply by P afterwards."""
     backend, xp, (_, columns, rank) = design.backend, design.backend.xp, whitener.shape
 

@@ -1,10 +1,9 @@
-"""Sharing out a system among kernel calls. What they do not vouch for is left over."""
+"""Sharing out a system among the CPU's kernels. What they do not vouch for is left over."""
 
-from collections.abc import Callable
 from itertools import product
 
 from gpulsq.backend.kernels.cpu import CALL_CYCLES, cycles, is_tall
-from gpulsq.backend.protocol import Array, Kernels, Limits, Solved, Tile
+from gpulsq.backend.protocol import Array, Kernels, Solved
 from gpulsq.operand import cut, cut_every, length
 from gpulsq.solvers import from_sums
 from gpulsq.solvers.answer import Answer
@@ -25,13 +24,7 @@ def solve(system: System, answer: Answer) -> tuple[list[Part], list[System]]:
     members, rows, columns, targets = system.shape
     if not (members and is_tall(rows, columns, problem.options.ridge) and from_sums.suits(system)):
         return [], [system]
-    kernels, kernel = (
-        backend.kernels(problem.work),
-        backend.fused_solver(system.shape, problem.work),
-    )
-    # A card's kernel solves the normal equations, and no more.
-    usual = targets and not problem.spectrum
-    if kernel is None or not (kernels or usual):
+    if not (kernels := backend.kernels(problem.work)):
         return [], [system]
     least = targets_in_run(columns)
     count = -(-targets // least)
@@ -42,11 +35,11 @@ def solve(system: System, answer: Answer) -> tuple[list[Part], list[System]]:
     right = backend.xp.zeros((members, max(targets, 1)), bool)
     parts: list[Part] = []
     with backend.kernel_threads():
-        if kernels and not whole:
+        if not whole:
             parts = _solve_long(system, kernels, runs, answer, right)
         else:
-            _solve_whole(system, kernel, answer, right)
-    if kernels and system.masked:  # the CPU's kernels give zeros where there are no rows
+            _solve_whole(system, kernels, answer, right)
+    if system.masked:  # the CPU's kernels give zeros where there are no rows
         unfitted = (answer.rss[system.members][:, system.targets] == 0).all(axis=1)
         unfitted = backend.nonzero(unfitted | (answer.rank[system.members] == 0))
         if len(unfitted):
@@ -57,14 +50,11 @@ def solve(system: System, answer: Answer) -> tuple[list[Part], list[System]]:
     return parts, [system.select(backend.nonzero(~right.all(axis=1)))]
 
 
-def _solve_whole(
-    system: System, kernel: Callable[[Tile, Limits], Solved], answer: Answer, right: Array
-) -> None:
+def _solve_whole(system: System, kernels: Kernels, answer: Answer, right: Array) -> None:
     backend, (members, rows, columns, targets) = system.backend, system.shape
     room, each = largest_tile(backend) // 2, cycles(rows, columns, 0)
-    # A card takes all that it has room for. Threads need enough tasks to share.
+    # Threads need enough tasks to share.
     most = max(members * cycles(rows, columns, targets) // (2 * MANY_TASKS), CALL_CYCLES)
-    most = most if backend.kernel_types else 1 << 62
     at_once = min(room // rows, most // (cycles(rows, columns, 1) - each + 1))
     at_once = max(at_once, targets_in_run(columns))
     own = min(targets, at_once)
@@ -77,7 +67,7 @@ def _solve_whole(
     def solve_task(task: tuple[slice, slice]) -> None:
         some = system.select(task[0]).with_targets(task[1])
         tile, limits = some.kernel_tile(slice(0, rows))
-        _record(some, kernel(tile, from_sums.limits_for(some, limits)), answer, right, task)
+        _record(some, kernels.solve(tile, from_sums.limits_for(some, limits)), answer, right, task)
 
     backend.each(solve_task, list(product(cut_every(members, count), cut(targets, at_once))))
 

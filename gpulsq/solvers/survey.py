@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 from gpulsq import thresholds
+from gpulsq.backend import reductions
 from gpulsq.backend.protocol import Array
 from gpulsq.errors import NonFiniteError
 from gpulsq.operand import within
@@ -43,7 +44,7 @@ def _scales(system: System, squares: Array, part: int) -> tuple[Array | None, Ar
 
     def work(rows: slice) -> Array:
         block = suspects.weighted(rows)[part]
-        return xp.abs(block if part == 1 else block[:, :, columns]).max(axis=1)
+        return reductions.largest(xp, xp.abs(block if part == 1 else block[:, :, columns]))
 
     if part == 0 and len(members) == 1:
         columns = backend.nonzero(~in_range(squares).all(axis=0))

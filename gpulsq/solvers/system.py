@@ -9,12 +9,13 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from gpulsq import thresholds
+from gpulsq.backend import reductions
 from gpulsq.backend.kernels.cpu import CALL_CYCLES, cycles
-from gpulsq.backend.protocol import Array, Backend, Kernels, Limits, Tile
+from gpulsq.backend.protocol import Array, Backend, Kernels, Limits, SumKernels, Tile
 from gpulsq.doubled import Doubled
 from gpulsq.operand import Index, cut, cut_every, length, within
 from gpulsq.problem import Problem
-from gpulsq.solvers.extended import Sliced, power_of_two
+from gpulsq.solvers.extended import Sliced, plain_product, power_of_two
 from gpulsq.source import Source, row_weights, without_absent_rows
 
 # A tile has at least this many rows where memory allows, so that matmul outweighs adding it up.
@@ -127,6 +128,8 @@ class System:
 
         `square` says that each gives a d x d result, which only many rows repay.
         """
+        if not self.backend.kernels(self.problem.work):  # a card shares a tile out by itself
+            return self.row_runs()
         _, rows, columns, targets = self.shape
         most = min(KERNEL_TILE_ROWS, largest_tile(self.backend) // max(1, columns + targets))
         worthwhile = CALL_CYCLES * rows // 2 // cycles(rows, columns, targets)
@@ -199,7 +202,9 @@ class System:
         """The sum over tiles of each of the things that `work` returns."""
         return self.backend.fold(work, runs or self.row_runs(), _add)
 
-    def kernel_sums(self, kernels: Kernels, doubled: bool, runs: list[slice], ones: int = 0) -> Any:
+    def kernel_sums(
+        self, kernels: SumKernels, doubled: bool, runs: list[slice], ones: int = 0
+    ) -> Any:
         """As `Kernels` lays them out, with `ones` more columns of ones."""
 
         def work(rows: slice) -> Any:
@@ -217,6 +222,12 @@ class System:
         suits = suits and rows > 0 and columns > 0
         return self.backend.kernels(self.problem.work) if suits else None
 
+    def card_sum_kernels(self, ones: int = 0) -> SumKernels | None:
+        """A card's kernels, if they can sum these columns with `ones` more."""
+        members, rows, columns, targets = self.shape
+        kernels = self.backend.card_kernels(self.problem.work * members * rows, columns + ones)
+        return kernels if kernels and kernels.can_sum(columns + ones, targets) else None
+
     def gram(self) -> tuple[Array, Moments]:
         """A'WA with the penalty, and the moments, in one pass."""
         backend, xp, columns = self.backend, self.backend.xp, self.shape[2]
@@ -225,7 +236,7 @@ class System:
             a, b = self.weighted(rows)
             return backend.gram(a), backend.inner(a, b), backend.squares(b)
 
-        if kernels := self.gram_kernels():
+        if kernels := self.gram_kernels() or self.card_sum_kernels():
             sums = self.kernel_sums(kernels, False, self.kernel_runs())
             gram = symmetric(sums[:, :columns, :columns], xp)
             cross, squares = sums[:, :columns, columns:], sums[:, columns, columns:]
@@ -293,7 +304,9 @@ class System:
 
     def _residual(self, rows: slice, x: Array) -> tuple[Array, Array]:
         a, b = self.weighted(rows)
-        residual = (a @ x).astype(self.backend.xp.result_type(x.dtype, b.dtype), copy=False)
+        residual = plain_product(self.backend, a, x).astype(
+            self.backend.xp.result_type(x.dtype, b.dtype), copy=False
+        )
         return a, self.backend.xp.subtract(b, residual, out=residual)
 
     def _gradient_kernels(self) -> Kernels | None:
@@ -354,7 +367,7 @@ class System:
             sliced = Sliced(backend, a, extra_bits, x.high.dtype.kind == "c")
             residual = -sliced.times(scaled_x) + b
             weighted = residual if weights is None else residual * weights
-            rss = (residual.high.conj() * weighted.high).real.sum(axis=1)
+            rss = reductions.total((residual.high.conj() * weighted.high).real)
             return sliced.inner(weighted).apply(lambda part: part * units), rss
 
         return work

@@ -51,7 +51,9 @@ def factorize(system: System) -> tuple[list[Part], Array]:
         return [], backend.nonzero(left)
     # Refining many targets, or any of a small problem, costs more than a better factor.
     refined = rows >= from_sums.REFINED_COLUMNS and system.shape[3] <= thresholds.FEW_TARGETS
-    tolerance = None if refined or not backend.kernel_types else problem.tolerance / 2 / spread[0]
+    tolerance = (
+        None if refined or not backend.kernels(problem.work) else problem.tolerance / 2 / spread[0]
+    )
     if part := from_sums.factorize(transposed, tolerance=tolerance):
         found: Iterable[Part] = [part]
     else:

@@ -7,9 +7,8 @@ This is right whatever the conditioning, the rank and the units, at a few times 
 from itertools import product
 from typing import Any
 
-import numpy as np
-
-from gpulsq.backend.protocol import Array, Kernels, Tile
+from gpulsq.backend import reductions
+from gpulsq.backend.protocol import Array, SumKernels, Tile
 from gpulsq.doubled import Doubled, exact_product
 from gpulsq.operand import cut, cut_every, length
 from gpulsq.problem import working_type
@@ -45,9 +44,10 @@ def reduce(system: System) -> Sums:
     return found
 
 
-def _kernels(system: System) -> Kernels | None:
+def _kernels(system: System) -> SumKernels | None:
     suits = system.shape[2] < DOUBLED_KERNEL_COLUMNS
-    return system.backend.kernels(system.problem.work) if suits else None
+    on_cpu = system.backend.kernels(system.problem.work) if suits else None
+    return on_cpu or system.card_sum_kernels(ones=1)
 
 
 def _in_range(system: System) -> Sums:
@@ -62,7 +62,7 @@ def _in_range(system: System) -> Sums:
     def work(rows: slice) -> Array:
         a, b, weights = _tile(system, rows)
         sizes = xp.abs(xp.concatenate([a, b], axis=2))
-        return (sizes if weights is None else sizes * xp.sqrt(weights)).max(axis=1)
+        return reductions.largest(xp, sizes if weights is None else sizes * xp.sqrt(weights))
 
     largest = backend.fold(work, system.row_runs(), xp.maximum)
     finite = xp.isfinite(largest)
@@ -86,19 +86,19 @@ def _tile(system: System, rows: slice) -> Tile:
     return Tile(design, b, weights)
 
 
-def _compiled(system: System, kernels: Kernels) -> Sums:
-    backend, (members, rows, columns, targets) = system.backend, system.shape
+def _compiled(system: System, kernels: SumKernels) -> Sums:
+    backend, xp, (members, rows, columns, targets) = system.backend, system.backend.xp, system.shape
     runs = system.kernel_runs()
     found = system.kernel_sums(kernels, True, runs, ones=1)
-    upper, squares = map(Doubled, from_kernel(found.high, np), from_kernel(found.low, np))
+    upper, squares = map(Doubled, from_kernel(found.high, xp), from_kernel(found.low, xp))
 
     def count(run: slice) -> tuple[Array, Array]:
         tile, limits = system.kernel_tile(run)
-        return tally(backend, row_weights(tile, limits.drop, np), members, length(run))
+        return tally(backend, row_weights(tile, limits.drop, xp), members, length(run))
 
     weighted = system.masked or "weights" in system.problem.inputs
     counted = system.total(count, runs) if weighted else tally(backend, None, members, rows)
-    return Sums(backend, upper, squares, np.ones((members, columns + 1 + targets)), *counted)
+    return Sums(backend, upper, squares, xp.ones((members, columns + 1 + targets)), *counted)
 
 
 def _sums(system: System, scale: Array | None) -> Sums:

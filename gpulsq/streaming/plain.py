@@ -54,7 +54,8 @@ def reduce(system: System, plan: Plan | None) -> tuple[Sums, Plan] | None:
         return None
     modest = cycles(rows, columns, targets) < CHECKED_CYCLES or rows < CHECKED_ROWS * columns
     kernels = system.backend.kernels(system.problem.work)
-    if kernels and (modest or columns <= FREE_COLUMNS):
+    # On a card, planning and checking take more launches than doubled sums take time.
+    if (kernels and (modest or columns <= FREE_COLUMNS)) or system.card_sum_kernels(ones=1):
         return None
     sample_rows = max(LEAST_ROWS, ROWS_PER_COLUMN * columns) + min(rows // 512, LEAST_ROWS * 8)
     if plan is None or plan.backend is not system.backend:

@@ -173,7 +173,7 @@ def size_classes(backend: Backend, edges: Array) -> Iterator[tuple[Array, int]]:
 
 def padded_groups(problem: Problem, grouping: Grouping) -> Iterator[tuple[Array, System]]:
     """Groups of like size as a stack, whose members are ordered as in `Reduced`."""
-    xp, (keys, order, edges) = problem.backend.xp, grouping
+    xp, (keys, order, edges, _) = problem.backend.xp, grouping
     owners = xp.arange(problem.source.shape[0]) * len(keys)
     for groups, rows in size_classes(problem.backend, edges):
         source = segments.Segments(problem, order, edges[:-1], edges[1:], str, rows)

@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import register_model
 
-from gpulsq.backend.kernels import matrices
+from gpulsq.backend.kernels import primitives
 from gpulsq.backend.kernels.lanes import (
     INT32,
     INT64,
@@ -23,6 +23,7 @@ from gpulsq.backend.kernels.lanes import (
     built_in,
     cast,
     define,
+    indices,
     jitted,
     vector_of,
 )
@@ -143,27 +144,26 @@ def unpacked(builder: Any, value: Any) -> tuple[list[Any], Any, Any]:
     return list(cgutils.unpack_tuple(builder, starts, LANES)), spacing, Block(*fields)
 
 
-@built_in
-def view(typing: Any, block: Any, chosen: Any, like: Any) -> Any:
+@define(primitives.view, 3, lambda block, chosen, like: _VIEWS[like.alone], types.BaseTuple)
+def _view(context: Any, builder: Any, call: Any, values: Any) -> Any:
     """The members at the LANES indices in `chosen`, or at the first if `like` is alone."""
+    own, alone = Block(*cgutils.unpack_tuple(builder, values[0])), call.args[2].alone
+    numbers = [builder.load(builder.gep(values[1], [INT64(at)])) for at in range(LANES)]
+    offsets = [builder.mul(number, own.member_step) for number in numbers]
+    spacing = own.column_step if alone else own.member_step
+    even = [builder.add(offsets[0], builder.mul(spacing, INT64(at))) for at in range(LANES)]
+    if alone:
+        offsets = even
+    for offset, expected in zip(offsets, even, strict=True):
+        spacing = builder.select(builder.icmp_signed("==", offset, expected), spacing, INT64(-1))
+    start = builder.inttoptr(own.address, BYTES)
+    starts = cgutils.pack_array(builder, [builder.gep(start, [offset]) for offset in offsets])
+    return cgutils.make_anonymous_struct(builder, [starts, spacing, values[0]])
 
-    def build(context: Any, builder: Any, call: Any, values: Any) -> Any:
-        own = Block(*cgutils.unpack_tuple(builder, values[0]))
-        numbers = [builder.load(builder.gep(values[1], [INT64(at)])) for at in range(LANES)]
-        offsets = [builder.mul(number, own.member_step) for number in numbers]
-        spacing = own.column_step if like.alone else own.member_step
-        even = [builder.add(offsets[0], builder.mul(spacing, INT64(at))) for at in range(LANES)]
-        if like.alone:
-            offsets = even
-        for offset, expected in zip(offsets, even, strict=True):
-            spacing = builder.select(
-                builder.icmp_signed("==", offset, expected), spacing, INT64(-1)
-            )
-        start = builder.inttoptr(own.address, BYTES)
-        starts = cgutils.pack_array(builder, [builder.gep(start, [offset]) for offset in offsets])
-        return cgutils.make_anonymous_struct(builder, [starts, spacing, values[0]])
 
-    return _VIEWS[like.alone](block, chosen, like), build
+@define(primitives.presence, 2, lambda source, row: types.float64)
+def _presence(context: Any, builder: Any, call: Any, values: Any) -> Any:
+    return DOUBLE(1.0)  # all members have as many rows
 
 
 def offset_of(builder: Any, i: Any, j: Any, row_step: Any, column_step: Any) -> Any:
@@ -173,7 +173,7 @@ def offset_of(builder: Any, i: Any, j: Any, row_step: Any, column_step: Any) -> 
 def _places(context: Any, builder: Any, call: Any, values: Any) -> list[Any]:
     """Where view[i, j] lies, for each of its members. Only float64 is indexed."""
     starts, _, block = unpacked(builder, values[0])
-    i, j = matrices.indices(context, builder, call, values)
+    i, j = indices(context, builder, call, values)
     offset = offset_of(builder, i, j, block.row_step, block.column_step)
     found = [builder.bitcast(builder.gep(start, [offset]), DOUBLE.as_pointer()) for start in starts]
     return found[:1] if call.args[0].alone else found

@@ -3,13 +3,10 @@
 from typing import Any
 
 from gpulsq.backend.kernels import arguments as given
-from gpulsq.backend.kernels.arguments import some_columns, view
-from gpulsq.backend.kernels.entry import Inputs, lacking, start, views
-from gpulsq.backend.kernels.lanes import LANES, any_lane, jitted, lane_of
-from gpulsq.backend.kernels.matrices import (
-    below,
-    halves,
-)
+from gpulsq.backend.kernels.arguments import some_columns
+from gpulsq.backend.kernels.entry import Inputs, lacking, results_at, some_targets, start, views
+from gpulsq.backend.kernels.lanes import LANES, jitted, lane_of
+from gpulsq.backend.kernels.matrices import halves
 from gpulsq.backend.kernels.outputs import ALL_RIGHT
 from gpulsq.backend.kernels.per_problem import (
     IMAGE,
@@ -18,20 +15,16 @@ from gpulsq.backend.kernels.per_problem import (
     X_RIGHT,
     add_residual_squares,
     clear,
-    copy_columns,
     load_rows,
-    select,
 )
+from gpulsq.backend.kernels.primitives import any_lane, below, copy_columns, select, view
+from gpulsq.backend.kernels.scratch import choose, space_alone, space_side_by_side
 from gpulsq.backend.kernels.solving import (
+    UNCOUNTED,
     Results,
     Space,
-    choose,
-    least_in_doubled,
-    results_at,
+    solve_doubled,
     solve_sums,
-    some_targets,
-    space_alone,
-    space_side_by_side,
     store,
 )
 from gpulsq.backend.kernels.summing import DEALT_WIDTH, spaces_alone, sum_alone, sum_chosen
@@ -57,26 +50,22 @@ def solve_alone(arguments: int) -> int:
                 both = (alone.plain, lanes.plain)
                 rows = sum_alone(inputs, d, k, limits, spaces, (None, None), both)
                 rounding = rounding_of_sums(rows, d, False)
-                vouched = solve_sums(alone.plain, None, d, k, rounding, limits, alone, results)
-                right = any_lane(store(alone.plain, d, k, vouched, RIGHT, False, alone, results))
-                plain = any_lane(vouched)
+                gain = solve_sums(
+                    alone.plain, None, d, k, UNCOUNTED, rounding, limits, alone, results
+                )
+                right = any_lane(store(alone.plain, d, k, gain, RIGHT, False, alone, results))
+                plain = any_lane(gain == gain)
             if not right:
                 spares, pair = (alone.spare, lanes.spare), (alone.doubled, lanes.doubled)
                 rounding = rounding_of_sums(
                     sum_alone(inputs, d, k, limits, spaces, spares, pair), d, True
                 )
-                right = any_lane(solve_doubled(d, k, rounding, tried, limits, alone, results))
+                right = any_lane(
+                    solve_doubled(d, k, UNCOUNTED, rounding, tried, limits, alone, results)
+                )
             all_right = all_right and right
         view(everything.facts, alone.chosen, alone.rows)[ALL_RIGHT, 0] = 1.0 * all_right
     return 0
-
-
-@jitted
-def solve_doubled(
-    d: int, k: int, rounding: float, again: bool, limits: Limits, space: Space, results: Results
-) -> Any:
-    vouched = solve_sums(space.doubled, space.spare, d, k, rounding, limits, space, results)
-    return store(space.doubled, d, k, vouched, least_in_doubled(limits), again, space, results)
 
 
 def solve_side_by_side(arguments: int) -> int:
@@ -97,7 +86,9 @@ def solve_side_by_side(arguments: int) -> int:
             for lane in range(LANES):
                 space.chosen[lane] = queue[min(lane, waiting - 1)]
             sum_chosen(inputs, 0, d, k, limits, space, space.spare, space.doubled)
-            solve_doubled(d, k, rounding_of_sums(n, d, True), limits.plain, limits, space, results)
+            solve_doubled(
+                d, k, UNCOUNTED, rounding_of_sums(n, d, True), limits.plain, limits, space, results
+            )
             waiting = max(waiting - LANES, 0)
             for at in range(waiting):
                 queue[at] = queue[at + LANES]
@@ -111,7 +102,9 @@ def _solve_plain(
     """1 for the members that are right. A close fit has its rss from the rows."""
     n, sums, work, rows = inputs[0].rows, space.plain, space.work, space.rows
     sum_chosen(inputs, 0, d, k, limits, space, None, sums)
-    vouched = solve_sums(sums, None, d, k, rounding_of_sums(n, d, False), limits, space, results)
+    gain = solve_sums(
+        sums, None, d, k, UNCOUNTED, rounding_of_sums(n, d, False), limits, space, results
+    )
     close = False
     for j in range(d, d + k):
         close = close or any_lane(work[VERDICTS, j] == X_RIGHT)
@@ -125,7 +118,7 @@ def _solve_plain(
             add_residual_squares(rows, count, d, k, sums, work)
         for j in range(d, d + k):
             sums[d, j] = select(work[VERDICTS, j] == RIGHT, sums[d, j], work[IMAGE, j])
-    return select(store(sums, d, k, vouched, X_RIGHT, False, space, results), 1.0, 0.0)
+    return select(store(sums, d, k, gain, X_RIGHT, False, space, results), 1.0, 0.0)
 
 
 def solve_from_sums(arguments: int) -> int:
@@ -145,8 +138,8 @@ def solve_from_sums(arguments: int) -> int:
         if limits.doubled:
             clear(low, d + 1, d + k)
             copy_columns(view(lows, space.chosen, low), 0, d + 1, d + k, low, 0)
-            solve_doubled(d, k, rounding, again, limits, space, results)
+            solve_doubled(d, k, UNCOUNTED, rounding, again, limits, space, results)
         else:
-            vouched = solve_sums(found, None, d, k, rounding, limits, space, results)
-            store(found, d, k, vouched, RIGHT, False, space, results)
+            gain = solve_sums(found, None, d, k, UNCOUNTED, rounding, limits, space, results)
+            store(found, d, k, gain, RIGHT, False, space, results)
     return 0

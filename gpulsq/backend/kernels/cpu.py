@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpulsq.backend.kernels import levels, outputs
+from gpulsq.backend.kernels import levels, outputs, selftest
 from gpulsq.backend.kernels.library import kernel
 from gpulsq.backend.protocol import Array, Limits, Solved, Tile
 from gpulsq.doubled import Doubled
@@ -64,7 +64,16 @@ def solve(tile: Tile, limits: Limits) -> Solved:
     return solved_from(found, limits)
 
 
+def require_right() -> None:
+    """Loads the kernels. Raises whatever went wrong."""
+    for members in (3, 2 * SIDE_BY_SIDE_MEMBERS):
+        problem = selftest.known(40, members)
+        selftest.require_right(problem, solve(problem.tile, selftest.LIMITS), np.asarray)
+
+
 class CpuKernels:
+    solve = staticmethod(solve)
+
     def sums(self, tile: Tile, limits: Limits) -> Array:
         return _sums(tile, limits._replace(doubled=False))[0]
 

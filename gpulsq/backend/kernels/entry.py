@@ -7,15 +7,10 @@ else, having done nothing, how many doubles of scratch space it needs.
 from typing import Any
 
 from gpulsq.backend.kernels import arguments as given
-from gpulsq.backend.kernels.arguments import Block, argument, view
+from gpulsq.backend.kernels.arguments import Block, argument, some_columns
 from gpulsq.backend.kernels.lanes import LANES, jitted
-from gpulsq.backend.kernels.per_problem import (
-    Matrix,
-    widened,
-)
-from gpulsq.backend.kernels.solving import (
-    Space,
-)
+from gpulsq.backend.kernels.primitives import Matrix, view, widened
+from gpulsq.backend.kernels.solving import Results, Space
 from gpulsq.backend.protocol import Limits
 
 Inputs = tuple[Block, Block, Block]
@@ -25,6 +20,18 @@ Inputs = tuple[Block, Block, Block]
 def start(arguments: int) -> tuple[Block, Limits, Inputs]:
     inputs = argument(arguments, 2), argument(arguments, 3), argument(arguments, 4)
     return argument(arguments, 0), given.read_limits(argument(arguments, 1).address), inputs
+
+
+@jitted
+def results_at(arguments: int, first: int) -> Results:
+    x, by_target = argument(arguments, first), argument(arguments, first + 1)
+    return Results(x, by_target, argument(arguments, first + 2), argument(arguments, first + 3))
+
+
+@jitted
+def some_targets(results: Results, first: int) -> Results:
+    x, by_target, facts, squares = results
+    return Results(some_columns(x, first), some_columns(by_target, first), facts, squares)
 
 
 @jitted

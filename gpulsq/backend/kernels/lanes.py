@@ -1,7 +1,8 @@
-"""Numba types whose numbers are SIMD vectors: a `Pack` of doubles, or a `DoubledPack` of two.
+"""Numba types for what one thread holds: a `Pack` of doubles, or a `DoubledPack` of two.
 
-Left to itself, the compiler cannot vectorise loops as short as a small problem's; this way it does
-not need to, and one compilation serves every d.
+On the CPU a pack is a SIMD vector. Left to itself, the compiler cannot vectorise loops as short as
+a small problem's; this way it does not need to, and one compilation serves every d. On a GPU a pack
+is one double, and the other lanes are other threads.
 """
 
 import math
@@ -26,7 +27,7 @@ from numba.extending import (
 )
 
 from gpulsq import doubled, thresholds
-from gpulsq.backend.kernels import levels, per_problem
+from gpulsq.backend.kernels import levels, primitives
 from gpulsq.doubled import Doubled
 
 LEVEL = os.environ[levels.BUILDING_FOR]
@@ -147,7 +148,7 @@ def define(
             return None if found is None else signature(found, *kinds)
 
     def register(build: Any) -> Any:
-        choices = [(LaneType, types.Number, types.BaseTuple)] * arity
+        choices = [(LaneType, types.Number, types.BaseTuple, types.CPointer)] * arity
         for kinds in product(*([(first,), *choices[1:]] if first else choices)):
             if first or LaneType in kinds:
                 lower_builtin(function, *kinds)(build)
@@ -209,8 +210,21 @@ _define_logic(operator.or_, "or_")
 _define_unary(operator.neg, operator.neg)
 _define_unary(math.sqrt, lambda number: number.call("sqrt"), _only_pack)
 _define_unary(abs, lambda number: number.call("fabs"), _only_pack)
-_define_unary(per_problem.inverse_root, _inverse_root)
-_define_unary(per_problem.high, lambda number: getattr(number, "high", number), lambda kind: Pack)
+_define_unary(primitives.inverse_root, _inverse_root)
+_define_unary(primitives.high, lambda number: getattr(number, "high", number), lambda kind: Pack)
+
+
+def define_as_nothing(function: Any, first: type = LaneType) -> None:
+    """For a primitive of one argument that this target does not need."""
+    define(function, 1, lambda kind: types.none, first)(
+        lambda context, *_: context.get_dummy_value()
+    )
+
+
+def indices(context: Any, builder: Any, call: Any, values: Any) -> list[Any]:
+    """The i and j of matrix[i, j]."""
+    pairs = zip(cgutils.unpack_tuple(builder, values[1]), call.args[1], strict=True)
+    return [context.cast(builder, index, kind, types.int64) for index, kind in pairs]
 
 
 @lower_cast(types.Number, LaneType)
@@ -219,12 +233,12 @@ def cast(context: Any, builder: Any, source: Any, target: Any, value: Any) -> An
     return _wrap(builder, _unwrap(context, builder, source, value, target))
 
 
-@define(per_problem.widened, 2, _widest)
+@define(primitives.widened, 2, _widest)
 def _widened(context: Any, builder: Any, call: Any, values: Any) -> Any:
     return cast(context, builder, call.args[0], call.return_type, values[0])
 
 
-@define(per_problem.select, 3, lambda mask, *kinds: _widest(Pack, *kinds))
+@define(primitives.select, 3, lambda mask, *kinds: _widest(Pack, *kinds))
 def _select(context: Any, builder: Any, call: Any, values: Any) -> Any:
     chosen, otherwise = (
         _unwrap(context, builder, kind, value, call.return_type)
@@ -237,18 +251,16 @@ def _select(context: Any, builder: Any, call: Any, values: Any) -> Any:
     return cgutils.make_anonymous_struct(builder, picked)
 
 
-def sum_of_lanes(context: Any, builder: Any, kind: Any, value: Any) -> Any:
-    """In every lane."""
-    total, span = _unwrap(context, builder, kind, value), 1
-    while span < LANES:
-        order = ir.Constant(ir.VectorType(INT32, LANES), [lane ^ span for lane in range(LANES)])
+def plus_exchanged(
+    context: Any, builder: Any, kind: Any, value: Any, exchange: Callable[[Any], Any]
+) -> Any:
+    """A step of a sum over lanes: the value plus what `exchange` makes of each of its vectors."""
 
-        def swapped(part: _Vector, order: Any = order) -> _Vector:
-            return _Vector(builder, builder.shuffle_vector(part.value, part.value, order))
+    def exchanged(part: _Vector) -> _Vector:
+        return _Vector(builder, exchange(part.value))
 
-        total = total + (total.apply(swapped) if isinstance(total, Doubled) else swapped(total))
-        span *= 2
-    return _wrap(builder, total)
+    own = _unwrap(context, builder, kind, value)
+    return _wrap(builder, own + (own.apply(exchanged) if kind == DoubledPack else exchanged(own)))
 
 
 @built_in
@@ -283,21 +295,6 @@ def unanchored(typing: Any, total: Any, bound: Any) -> Any:
     return total(total, Pack), build
 
 
-def _lane_test(symbol: str, bits: int) -> Any:
-    @built_in
-    def test(typing: Any, mask: Any) -> Any:
-        def build(context: Any, builder: Any, call: Any, values: Any) -> Any:
-            number = builder.bitcast(values[0], ir.IntType(LANES))
-            return builder.icmp_unsigned(symbol, number, number.type(bits))
-
-        return types.boolean(Mask), build
-
-    return test
-
-
-any_lane, all_lanes = _lane_test("!=", 0), _lane_test("==", -1)
-
-
 @built_in
 def lane_of(typing: Any, pack: Any, lane: Any) -> Any:
     def build(context: Any, builder: Any, call: Any, values: Any) -> Any:
@@ -307,27 +304,11 @@ def lane_of(typing: Any, pack: Any, lane: Any) -> Any:
 
 
 for _function in (
-    *(per_problem.add_residual_squares, per_problem.add_row, per_problem.back_substitute),
-    *(per_problem.clear, per_problem.estimate_kappa, per_problem.factor_rows),
-    *(
-        per_problem.first_step,
-        per_problem.step_end,
-        per_problem.invert,
-        per_problem.judge,
-        per_problem.load_rows,
-    ),
-    *(
-        per_problem.largest_eigenvalue,
-        per_problem.penalize,
-        per_problem.substitute,
-        per_problem.substitute_rows,
-    ),
-    *(thresholds.dependence_noise, thresholds.rounding_of_sums),
-    *(
-        thresholds.targets_in_run,
-        thresholds.block_rows,
-        thresholds.rss_error,
-        thresholds.step_error,
-    ),
+    thresholds.block_rows,
+    thresholds.dependence_noise,
+    thresholds.rounding_of_sums,
+    thresholds.rss_error,
+    thresholds.step_error,
+    thresholds.targets_in_run,
 ):
     jitted(_function)

@@ -1,10 +1,11 @@
-"""The families of CPU that the kernels are compiled for. Others run the array code."""
+"""What the kernels are compiled for: the GPU, and families of CPU. Others run the array code."""
 
 import functools
 import platform
 
-# By LLVM's name for a family: the doubles in a vector. All have a fused multiply-add.
-LANES = {"x86-64-v4": 8, "x86-64-v3": 4, "generic": 4}
+GPU = "gpu"
+# By LLVM's name for a family: the doubles that a thread holds. All have a fused multiply-add.
+LANES = {"x86-64-v4": 8, "x86-64-v3": 4, "generic": 4, GPU: 1}
 BUILDING_FOR = "GPULSQ_BUILDING_FOR"  # the variable by which a build tells a compiler its level
 
 _V3 = ("avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe")

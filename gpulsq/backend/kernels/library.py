@@ -1,7 +1,7 @@
-"""Finding and loading the kernels' machine code.
+"""Finding the kernels' compiled code, and loading the CPU's.
 
-An installed package holds it. A bare checkout compiles it when a large job first needs it, and
-keeps it in the user's cache if that can be written.
+An installed package holds it. A bare checkout compiles it when it is first needed, and keeps it in
+the user's cache if that can be written.
 """
 
 import ctypes
@@ -17,7 +17,7 @@ from typing import Any
 
 from gpulsq.backend.kernels import levels
 
-# Each kernel, and the module that defines it.
+# Each of the CPU's kernels, and the module that defines it.
 NAMES = {
     "solve_alone": "compiled",
     "solve_side_by_side": "compiled",
@@ -30,11 +30,17 @@ NAMES = {
 }
 _HERE = Path(__file__).resolve().parent
 BUILT = _HERE / "built"
-_SOURCES = (
+_SHARED_SOURCES = (
+    *("lanes", "outputs", "per_problem", "primitives", "shortest", "solving", "tiles"),
+    *("../protocol", "../../doubled", "../../result", "../../thresholds"),
+)
+_CPU_SOURCES = (
     *dict.fromkeys(NAMES.values()),
-    *("arguments", "entry", "lanes", "loading", "machine_code", "matrices", "outputs"),
-    *("per_problem", "shortest", "solving", "tiles", "../protocol"),
-    *("../../doubled", "../../result", "../../thresholds"),
+    *("arguments", "entry", "loading", "machine_code", "matrices", "scratch"),
+)
+_GPU_SOURCES = (
+    *("gpu/arrays", "gpu/instructions", "gpu/jobs", "gpu/loading", "gpu/matrices", "gpu/ptx"),
+    *("gpu/scanning", "gpu/scores", "gpu/solving", "gpu/summing", "gpu/teams"),
 )
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.py_object)  # releases the GIL
 
@@ -46,15 +52,37 @@ if hasattr(os, "register_at_fork"):
 
 
 @functools.cache
-def _fingerprint() -> str:
-    """Changes with the kernels' source, and with the layout of the objects that they read."""
-    source = b"".join((_HERE / f"{name}.py").read_bytes() for name in _SOURCES)
-    layout = f"{sys.platform} {object.__basicsize__} {tuple.__basicsize__}".encode()
-    return f"{zlib.crc32(source + layout):08x}"
+def _fingerprint(for_gpu: bool) -> str:
+    """Changes with the kernels' source, and with the layout of the objects that the CPU's read."""
+    names = _SHARED_SOURCES + (_GPU_SOURCES if for_gpu else _CPU_SOURCES)
+    source = b"".join((_HERE / f"{name}.py").read_bytes() for name in names)
+    layout = "" if for_gpu else f"{sys.platform} {object.__basicsize__} {tuple.__basicsize__}"
+    return f"{zlib.crc32(source + layout.encode()):08x}"
 
 
 def path_in(folder: Path, level: str) -> Path:
-    return folder / f"{level}-{_fingerprint()}.o"
+    for_gpu = level == levels.GPU
+    return folder / f"{level}-{_fingerprint(for_gpu)}.{'ptx' if for_gpu else 'o'}"
+
+
+def _seal(code: bytes) -> bytes:
+    """A file ends in this, since a loader may crash on damaged code. To PTX it is a comment."""
+    return b"\n// %08x\n" % zlib.crc32(code)
+
+
+def write_whole(path: Path, code: bytes) -> None:
+    """So that another process never reads half of it."""
+    draft = path.with_suffix(f".{os.getpid()}")
+    draft.write_bytes(code + _seal(code))
+    draft.replace(path)
+
+
+def _read_whole(path: Path) -> bytes:
+    content = path.read_bytes()
+    code = content[: -len(_seal(b""))]
+    if content != code + _seal(code):
+        raise ValueError(f"{path} is damaged")
+    return code
 
 
 @functools.cache
@@ -73,22 +101,24 @@ def machine(level: str) -> Any:
     return target.create_target_machine(cpu=level, opt=3, codemodel="jitdefault", jit=True)
 
 
-def _machine_code(level: str) -> bytes:
-    if is_built():
-        return path_in(BUILT, level).read_bytes()
+def code_for(level: str) -> bytes:
+    """An object file, or for the GPU its PTX."""
+    if path_in(BUILT, level).exists():
+        return _read_whole(path_in(BUILT, level))
     from tempfile import TemporaryDirectory
 
     from gpulsq.backend.kernels.build import compile_into
 
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "gpulsq")
-    with suppress(OSError):
-        return path_in(cache, level).read_bytes()
+    with suppress(OSError, ValueError):
+        return _read_whole(path_in(cache, level))
     with suppress(OSError):
         cache.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory() as elsewhere:
         folder = cache if cache.is_dir() and os.access(cache, os.W_OK) else Path(elsewhere)
-        compile_into(folder, [level])
-        return path_in(folder, level).read_bytes()
+        if compile_into(folder, [level]):
+            raise RuntimeError("they failed to compile; the cause is printed above")
+        return _read_whole(path_in(folder, level))
 
 
 @functools.cache
@@ -98,7 +128,7 @@ def _engine() -> Any:
 
     level = str(levels.of_this_cpu())
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine(level))
-    engine.add_object_file(binding.ObjectFileRef.from_data(_machine_code(level)))
+    engine.add_object_file(binding.ObjectFileRef.from_data(code_for(level)))
     engine.finalize_object()
     return engine
 
@@ -107,4 +137,6 @@ def _engine() -> Any:
 def kernel(name: str) -> Callable[[tuple[Any, ...]], int]:
     """One of `NAMES`, to be called as `entry` describes."""
     with _loading:
-        return _SIGNATURE(_engine().get_function_address(name))
+        if not (address := _engine().get_function_address(name)):
+            raise LookupError(f"their code lacks {name}")
+        return _SIGNATURE(address)

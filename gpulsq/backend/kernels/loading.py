@@ -1,4 +1,4 @@
-"""`per_problem.copy_columns` on the CPU: from arrays of any layout into a kernel's own rows."""
+"""`primitives.copy_columns` on the CPU: from arrays of any layout into a kernel's own rows."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -10,9 +10,18 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import overload
 
-from gpulsq.backend.kernels import matrices, per_problem
+from gpulsq.backend.kernels import matrices, primitives
 from gpulsq.backend.kernels.arguments import offset_of, unpacked
-from gpulsq.backend.kernels.lanes import INT32, INT64, LANES, OPTIONS, VECTOR, built_in
+from gpulsq.backend.kernels.lanes import (
+    INT32,
+    INT64,
+    LANES,
+    OPTIONS,
+    VECTOR,
+    built_in,
+    define,
+    define_as_nothing,
+)
 from gpulsq.backend.kernels.matrices import BYTES, DOUBLE, MatrixType
 
 _MASK = ir.VectorType(ir.IntType(1), LANES)
@@ -48,13 +57,13 @@ def _prefetch(builder: Any, address: Any) -> None:
     builder.call(function, [address, INT32(0), INT32(2), INT32(1)])  # read data, into level 2
 
 
-@built_in
-def prefetch(typing: Any, address: Any) -> Any:
-    def build(context: Any, builder: Any, call: Any, values: Any) -> Any:
-        _prefetch(builder, builder.inttoptr(values[0], BYTES))
-        return context.get_dummy_value()
+@define(primitives.prefetch, 1, lambda address: types.none, types.Number)
+def _prefetch_address(context: Any, builder: Any, call: Any, values: Any) -> Any:
+    _prefetch(builder, builder.inttoptr(values[0], BYTES))
+    return context.get_dummy_value()
 
-    return types.none(types.int64), build
+
+define_as_nothing(primitives.await_copies)
 
 
 @built_in
@@ -209,7 +218,7 @@ def _copy_columns(
     return types.none(source, *[types.int64] * 3, rows, types.int64), build
 
 
-@overload(per_problem.copy_columns, jit_options=OPTIONS, strict=False)
+@overload(primitives.copy_columns, jit_options=OPTIONS, strict=False)
 def _compiled_copy(source: Any, first: Any, count: Any, width: Any, rows: Any, at: Any) -> Any:
     return lambda source, first, count, width, rows, at: _copy_columns(
         source, first, count, width, rows, at

@@ -1,7 +1,6 @@
 """Compiles the kernels for the level in `lanes`, to the object file that is its one argument."""
 
 import importlib
-import os
 import sys
 from pathlib import Path
 
@@ -45,7 +44,4 @@ def machine_code() -> bytes:
 
 
 if __name__ == "__main__":
-    target = Path(sys.argv[1])
-    draft = target.with_suffix(f".{os.getpid()}")
-    draft.write_bytes(machine_code())
-    draft.replace(target)
+    library.write_whole(Path(sys.argv[1]), machine_code())

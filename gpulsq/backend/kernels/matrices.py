@@ -1,4 +1,4 @@
-"""Numba types for the kernels' own matrices, in their two layouts.
+"""Numba types for the kernels' own matrices on the CPU, in their two layouts.
 
 Side by side, an entry holds the same place of LANES problems. Alone, a matrix is one problem's,
 an entry is one number in every lane, and an entry of `across` is LANES adjacent columns.
@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import register_model
 
-from gpulsq.backend.kernels import per_problem
+from gpulsq.backend.kernels import primitives
 from gpulsq.backend.kernels.lanes import (
     INT32,
     INT64,
@@ -22,11 +22,14 @@ from gpulsq.backend.kernels.lanes import (
     DoubledPack,
     LaneModel,
     LaneType,
+    Mask,
     Pack,
     built_in,
     cast,
     define,
-    sum_of_lanes,
+    define_as_nothing,
+    indices,
+    plus_exchanged,
     vector_of,
 )
 
@@ -78,22 +81,14 @@ def _row(builder: Any, matrix: Any, row: Any) -> Any:
     return builder.gep(start, [builder.mul(row, pitch)])
 
 
-@built_in
-def below(typing: Any, matrix: Any, rows: Any) -> Any:
-    """The matrix that starts after this many rows."""
-
-    def build(context: Any, builder: Any, call: Any, values: Any) -> Any:
-        return builder.insert_value(values[0], _row(builder, *values), 0)
-
-    return matrix(matrix, types.int64), build
+@define(primitives.below, 2, _if_matrix(lambda matrix: matrix))
+def _below(context: Any, builder: Any, call: Any, values: Any) -> Any:
+    return builder.insert_value(values[0], _row(builder, *values), 0)
 
 
-@built_in
-def address_of(typing: Any, matrix: Any) -> Any:
-    def build(context: Any, builder: Any, call: Any, values: Any) -> Any:
-        return builder.ptrtoint(builder.extract_value(values[0], 0), INT64)
-
-    return types.int64(matrix), build
+@define(primitives.address_of, 1, _if_matrix(lambda matrix: types.int64))
+def _address_of(context: Any, builder: Any, call: Any, values: Any) -> Any:
+    return builder.ptrtoint(builder.extract_value(values[0], 0), INT64)
 
 
 @built_in
@@ -111,25 +106,54 @@ def halves(typing: Any, matrix: Any) -> Any:
     return kind(matrix), build
 
 
-@define(per_problem.across, 1, _if_matrix(lambda m: _KINDS[m.alone, m.doubled, m.alone]))
+@define(primitives.across, 1, _if_matrix(lambda m: _KINDS[m.alone, m.doubled, m.alone]))
 def _across(context: Any, builder: Any, call: Any, values: Any) -> Any:
     return values[0]
 
 
-@define(per_problem.step, 1, _if_matrix(lambda matrix: types.int64))
+@define(primitives.step, 1, _if_matrix(lambda matrix: types.int64))
 def _step(context: Any, builder: Any, call: Any, values: Any) -> Any:
     return INT64(LANES if call.args[0].alone else 1)
 
 
-@define(per_problem.summed, 2, lambda value, matrix: value)
+@define(primitives.summed, 2, lambda value, matrix: value)
 def _summed(context: Any, builder: Any, call: Any, values: Any) -> Any:
-    alone = call.args[1].alone
-    return sum_of_lanes(context, builder, call.args[0], values[0]) if alone else values[0]
+    total, span = values[0], 1
+    while call.args[1].alone and span < LANES:
+        order = ir.Constant(ir.VectorType(INT32, LANES), [lane ^ span for lane in range(LANES)])
+
+        def swapped(part: Any, order: Any = order) -> Any:
+            return builder.shuffle_vector(part, part, order)
+
+        total, span = plus_exchanged(context, builder, call.args[0], total, swapped), 2 * span
+    return total
 
 
-def indices(context: Any, builder: Any, call: Any, values: Any) -> list[Any]:
-    pairs = zip(cgutils.unpack_tuple(builder, values[1]), call.args[1], strict=True)
-    return [context.cast(builder, index, kind, types.int64) for index, kind in pairs]
+@define(primitives.any_lane, 1, lambda mask: types.boolean)
+def _any_lane(context: Any, builder: Any, call: Any, values: Any) -> Any:
+    bits = builder.bitcast(values[0], ir.IntType(LANES))
+    return builder.icmp_unsigned("!=", bits, bits.type(0))
+
+
+@built_in
+def all_lanes(typing: Any, mask: Any) -> Any:
+    def build(context: Any, builder: Any, call: Any, values: Any) -> Any:
+        bits = builder.bitcast(values[0], ir.IntType(LANES))
+        return builder.icmp_unsigned("==", bits, bits.type(-1))
+
+    return types.boolean(Mask), build
+
+
+def _first_argument(context: Any, builder: Any, call: Any, values: Any) -> Any:
+    return values[0]
+
+
+# One thread has the whole matrix, so it takes every turn and waits for nothing.
+define(primitives.turn, 1, lambda matrix: types.int64)(lambda *_: INT64(0))
+define(primitives.turns, 1, lambda matrix: types.int64)(lambda *_: INT64(1))
+define(primitives.own, 1, lambda matrix: matrix)(_first_argument)
+define(primitives.gathered, 2, lambda value, matrix: value)(_first_argument)
+define_as_nothing(primitives.together)
 
 
 def addresses(builder: Any, kind: MatrixType, matrix: Any, i: Any, j: Any) -> list[Any]:

@@ -12,3 +12,5 @@ whitener is zero.
 RSS, IS_RIGHT, B_TOTALS, B_SQUARES = range(4)
 COND, RANK, METHOD, ALL_RIGHT, GAIN = range(5)
 FACTS = 5
+
+WORK_ROWS = 7  # of the matrix in which a kernel keeps a few numbers for each column

@@ -1,9 +1,7 @@
 """The work on one small problem, as plain loops: load, accumulate, factor, estimate kappa, solve.
 
-Nothing here says what a number is. On a GPU it is a float, and a thread has one problem. On the
-CPU it is a SIMD vector, in double or in doubled precision, whose lanes hold either several
-problems or several adjacent columns of one. So the code never branches on a number, and its loops
-along a row go through `across` and `step`.
+Both devices run these. A number is a vector of lanes (see `primitives`), so the code never branches
+on a number, and its loops along a row go through `across` and `step`.
 
 With d columns and k targets, and width = d + k:
     rows     (count, width + 1)  A, b and the weight
@@ -14,72 +12,50 @@ With d columns and k targets, and width = d + k:
 """
 
 import math
-from typing import Any
 
 from gpulsq import thresholds
+from gpulsq.backend.kernels.lanes import jitted
+from gpulsq.backend.kernels.primitives import (
+    Matrix,
+    Number,
+    across,
+    await_copies,
+    copy_columns,
+    high,
+    inverse_root,
+    own,
+    presence,
+    select,
+    step,
+    summed,
+    together,
+    turn,
+    turns,
+    widened,
+)
 from gpulsq.backend.protocol import Limits
 from gpulsq.thresholds import rss_error, step_error
 
-Number = Any
-Matrix = Any
-
-# The rows of `work`.
+# The rows of `work`, which number `outputs.WORK_ROWS`.
 SQUARES, PIVOTS, SCALES, SPREADS, VECTOR, IMAGE, VERDICTS = range(7)
-WORK_ROWS = 7
+ROOM = VECTOR  # while factoring, its first entry is how many more pivots can be kept
 # A target's verdict.
 WRONG, X_RIGHT, RIGHT = 0.0, 1.0, 2.0
 
 
-def select(condition: Any, chosen: Number, otherwise: Number) -> Number:
-    return chosen if condition else otherwise
-
-
-def high(value: Number) -> Number:
-    """Rounded to double precision."""
-    return value
-
-
-def widened(value: Number, like: Number) -> Number:
-    """In the precision of `like`."""
-    return value
-
-
-def inverse_root(value: Number) -> Number:
-    return 1.0 / math.sqrt(value)
-
-
-def step(matrix: Matrix) -> int:
-    """How many columns an entry of `across(matrix)` holds."""
-    return 1
-
-
-def across(matrix: Matrix) -> Matrix:
-    """The view whose entry [i, j] holds the columns from j on. Rows have room past their end."""
-    return matrix
-
-
-def summed(value: Number, matrix: Matrix) -> Number:
-    """The sum of the columns in an entry of `across(matrix)`."""
-    return value
-
-
-def copy_columns(source: Matrix, first: int, count: int, width: int, rows: Matrix, at: int) -> None:
-    """`count` rows of the source, from `first` on, into the columns of `rows` from `at` on."""
-    for r in range(count):
-        for j in range(width):
-            rows[r, at + j] = source[first + r, j]
-
-
+@jitted
 def first_step(matrix: Matrix, column: int) -> int:
     """Where a loop starts that must take in `column`. What it finds before that is scratch."""
     return column & -step(matrix)
 
 
+@jitted
 def step_end(matrix: Matrix, column: int, width: int) -> int:
-    """Past the last column of a step. Without the minimum, a GPU's compiler can unroll to it."""
-    return column + 1 if step(matrix) == 1 else min(column + step(matrix), width)
+    """Past the last column of a step."""
+    return min(column + step(matrix), width)
 
 
+@jitted
 def clear(matrix: Matrix, height: int, width: int) -> None:
     entries = across(matrix)
     for i in range(height):
@@ -87,6 +63,7 @@ def clear(matrix: Matrix, height: int, width: int) -> None:
             entries[i, j] = 0.0
 
 
+@jitted
 def load_rows(
     a: Matrix,
     b: Matrix,
@@ -100,32 +77,33 @@ def load_rows(
     rows: Matrix,
 ) -> None:
     """Copy rows, with zeros for those that do not exist."""
-    # Two calls, since a GPU keeps `rows` in registers only if their indices are constants.
-    if limits.ones:
-        for r in range(count):
-            rows[r, 0] = 1.0
-        copy_columns(a, first, count, d - 1, rows, 1)
-    else:
-        copy_columns(a, first, count, d, rows, 0)
+    mine = own(rows)
+    together(rows)
+    for r in range(turn(rows), count * limits.ones, turns(rows)):
+        mine[r, 0] = presence(a, first + r)
+    copy_columns(a, first, count, d - limits.ones, rows, limits.ones)
     copy_columns(b, first, count, k, rows, d)
     if limits.weighted:
         copy_columns(weights, first, count, 1, rows, d + k)
-    entries = across(rows)
-    for r in range(count):
-        weight = rows[r, d + k] if limits.weighted else 1.0
+    await_copies(rows)
+    entries = across(mine)
+    for r in range(turn(rows), count, turns(rows)):
+        weight = mine[r, d + k] if limits.weighted else presence(a, first + r)
         if limits.drop:
             gaps = 0.0
-            for j in range(0, d + k, step(rows)):
+            for j in range(0, d + k, step(mine)):
                 gaps = select(entries[r, j] == entries[r, j], gaps, 1.0)
-            weight = select((summed(gaps, rows) == 0.0) & (weight == weight), weight, 0.0)
+            weight = select((summed(gaps, mine) == 0.0) & (weight == weight), weight, 0.0)
         if limits.drop or limits.weighted:
             weight = select(weight < 0.0, math.nan, weight)
             scale = math.sqrt(weight) if times_roots and limits.weighted else 1.0
-            for j in range(0, d + k, step(rows)):
+            for j in range(0, d + k, step(mine)):
                 entries[r, j] = select(weight == 0.0, 0.0, entries[r, j] * scale)
-        rows[r, d + k] = weight
+        mine[r, d + k] = weight
+    together(rows)
 
 
+@jitted
 def add_row(rows: Matrix, r: int, d: int, k: int, before: Matrix, after: Matrix) -> None:
     """after = before + one weighted row's products, in the precision of the sums."""
     weight = widened(rows[r, d + k], before[0, 0])
@@ -137,17 +115,24 @@ def add_row(rows: Matrix, r: int, d: int, k: int, before: Matrix, after: Matrix)
         after[d, j] = before[d, j] + weight * rows[r, j] * rows[r, j]
 
 
+@jitted
 def penalize(sums: Matrix, d: int, k: int, limits: Limits, work: Matrix) -> None:
     """Add the ridge, and note the squared norms of the columns of A and b."""
     for i in range(d):
         if limits.ridge > 0.0 and i >= limits.unpenalized:
             sums[i, i] = sums[i, i] + limits.ridge
         work[SQUARES, i] = high(sums[i, i])
+    note_target_squares(sums, d, k, work)
+
+
+@jitted
+def note_target_squares(sums: Matrix, d: int, k: int, work: Matrix) -> None:
     squares, entries = across(work), across(sums)
     for j in range(d, d + k, step(sums)):
         squares[SQUARES, j] = high(entries[d, j])
 
 
+@jitted
 def factor_rows(
     sums: Matrix, first: int, last: int, start: int, stop: int, d: int, work: Matrix
 ) -> None:
@@ -155,7 +140,7 @@ def factor_rows(
 
     It does the rows from `first` to `last` in the columns from `start` to `stop`. What lies above
     and to the left is done, and its products are taken out of these. A pivot that is lost in
-    rounding gives a row of zeros.
+    rounding gives a row of zeros, and so does any past the highest rank that the rows allow.
     """
     entries = across(sums)
     for i in range(first, last):
@@ -163,22 +148,25 @@ def factor_rows(
             pivot = sums[i, i]
             for p in range(first, i):
                 pivot = pivot - sums[p, i] * sums[p, i]
-            work[PIVOTS, i] = high(pivot)
-            kept = high(pivot) > work[SQUARES, i] * thresholds.LOST_PIVOT
+            room = work[ROOM, 0]
+            work[PIVOTS, i] = select(room > 0.0, high(pivot), 0.0)
+            kept = (room > 0.0) & (high(pivot) > work[SQUARES, i] * thresholds.LOST_PIVOT)
+            work[ROOM, 0] = select(kept, room - 1.0, room)
             sums[d, i] = select(kept, inverse_root(pivot), 0.0)
         root = sums[d, i]
-        for j in range(first_step(sums, max(i, start)), stop, step(sums)):
+        for j in range(max(first_step(sums, i), start), stop, step(sums)):
             total = entries[i, j]
             for p in range(first, i):
                 total = total - sums[p, i] * entries[p, j]
             entries[i, j] = total * root
 
 
+@jitted
 def back_substitute(triangle: Matrix, d: int, right: Matrix, j: int, height: int) -> None:
     """Solve in place for the step of columns at j, which are zero below `height`."""
     entries = across(right)
     rest = height
-    # Four rows at a time spare three trips to memory, which a GPU thread does not make.
+    # Four rows at a time spare three trips to memory.
     while step(right) > 1 and rest > 4:
         substitute_rows(triangle, d, right, j, rest - 4, rest)
         rest -= 4
@@ -190,6 +178,7 @@ def back_substitute(triangle: Matrix, d: int, right: Matrix, j: int, height: int
     substitute_rows(triangle, d, right, j, 0, rest)
 
 
+@jitted
 def substitute_rows(triangle: Matrix, d: int, right: Matrix, j: int, first: int, last: int) -> None:
     entries = across(right)
     for i in range(last - 1, first - 1, -1):
@@ -199,6 +188,7 @@ def substitute_rows(triangle: Matrix, d: int, right: Matrix, j: int, first: int,
             entries[p, j] = entries[p, j] - triangle[p, i] * solved
 
 
+@jitted
 def invert(triangle: Matrix, d: int, inverse: Matrix) -> None:
     """The upper triangle of the inverse, with zeros in the rows and columns of lost pivots."""
     entries = across(inverse)
@@ -211,6 +201,7 @@ def invert(triangle: Matrix, d: int, inverse: Matrix) -> None:
         back_substitute(triangle, d, inverse, j, height)
 
 
+@jitted
 def largest_eigenvalue(triangle: Matrix, d: int, work: Matrix) -> Number:
     """Of T T', by the power method."""
     entries, vectors = across(triangle), across(work)
@@ -236,6 +227,7 @@ def largest_eigenvalue(triangle: Matrix, d: int, work: Matrix) -> Number:
     return math.sqrt(after / before)
 
 
+@jitted
 def estimate_kappa(
     sums: Matrix, d: int, limits: Limits, work: Matrix, upper: Matrix, inverse: Matrix
 ) -> tuple[Number, Number, Number]:
@@ -283,6 +275,7 @@ def estimate_kappa(
     return select(certain, math.sqrt(top * trace), math.nan), cond, rank
 
 
+@jitted
 def substitute(sums: Matrix, d: int, k: int, limits: Limits) -> None:
     """Replace Q'b with x and b'Wb with the rss."""
     entries = across(sums)
@@ -298,6 +291,7 @@ def substitute(sums: Matrix, d: int, k: int, limits: Limits) -> None:
         entries[d, j] = rss
 
 
+@jitted
 def judge(
     sums: Matrix,
     d: int,
@@ -338,13 +332,7 @@ def judge(
         notes[VERDICTS, j] = select(x_right, select(rss_right, RIGHT, X_RIGHT), WRONG)
 
 
-def worst_verdict(d: int, k: int, work: Matrix) -> Number:
-    worst = RIGHT
-    for j in range(d, d + k):
-        worst = select(work[VERDICTS, j] < worst, work[VERDICTS, j], worst)
-    return worst
-
-
+@jitted
 def add_residual_squares(
     rows: Matrix, count: int, d: int, k: int, sums: Matrix, work: Matrix
 ) -> None:

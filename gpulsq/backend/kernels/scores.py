@@ -1,23 +1,13 @@
 """The kernels that total rows times their residuals: in all, and by cluster."""
 
 from gpulsq.backend.kernels import arguments as given
-from gpulsq.backend.kernels.arguments import argument, view
+from gpulsq.backend.kernels.arguments import argument
 from gpulsq.backend.kernels.entry import lacking, read_doubled, start, views
 from gpulsq.backend.kernels.lanes import LANES
-from gpulsq.backend.kernels.matrices import (
-    address_of,
-    below,
-    doubled_side_by_side,
-)
-from gpulsq.backend.kernels.per_problem import (
-    clear,
-    high,
-    load_rows,
-)
-from gpulsq.backend.kernels.solving import (
-    choose,
-    space_side_by_side,
-)
+from gpulsq.backend.kernels.matrices import doubled_side_by_side
+from gpulsq.backend.kernels.per_problem import clear, load_rows
+from gpulsq.backend.kernels.primitives import address_of, below, high, view
+from gpulsq.backend.kernels.scratch import choose, space_side_by_side
 from gpulsq.thresholds import BLOCK_ROWS
 
 

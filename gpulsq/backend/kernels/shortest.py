@@ -7,16 +7,13 @@ leaves those columns at zero; taking the null space out of that solution makes i
 import math
 
 from gpulsq import thresholds
-from gpulsq.backend.kernels.lanes import any_lane, jitted
-from gpulsq.backend.kernels.per_problem import (
-    PIVOTS,
-    SCALES,
-    SPREADS,
-    SQUARES,
+from gpulsq.backend.kernels.lanes import jitted
+from gpulsq.backend.kernels.per_problem import PIVOTS, SCALES, SPREADS, SQUARES, first_step
+from gpulsq.backend.kernels.primitives import (
     Matrix,
     Number,
     across,
-    first_step,
+    any_lane,
     high,
     inverse_root,
     select,

@@ -1,30 +1,18 @@
 """The kernel that solves windows."""
 
-from gpulsq.backend.kernels.arguments import argument, every, view
-from gpulsq.backend.kernels.compiled import solve_doubled
-from gpulsq.backend.kernels.entry import lacking, read_doubled, start, views
-from gpulsq.backend.kernels.lanes import LANES, all_lanes, jitted
-from gpulsq.backend.kernels.matrices import (
-    address_of,
-    below,
-    doubled_side_by_side,
-    plain_side_by_side,
-)
-from gpulsq.backend.kernels.per_problem import (
-    RIGHT,
-    Matrix,
-    add_row,
-    clear,
-    high,
-    load_rows,
-)
+from gpulsq.backend.kernels.arguments import argument, every
+from gpulsq.backend.kernels.entry import lacking, read_doubled, results_at, start, views
+from gpulsq.backend.kernels.lanes import LANES, jitted
+from gpulsq.backend.kernels.matrices import all_lanes, doubled_side_by_side, plain_side_by_side
+from gpulsq.backend.kernels.per_problem import RIGHT, add_row, clear, load_rows
+from gpulsq.backend.kernels.primitives import Matrix, address_of, below, high, view
+from gpulsq.backend.kernels.scratch import choose, space_side_by_side
 from gpulsq.backend.kernels.solving import (
+    UNCOUNTED,
     Results,
     Space,
-    choose,
-    results_at,
+    solve_doubled,
     solve_sums,
-    space_side_by_side,
     store,
     store_triangle,
 )
@@ -72,7 +60,7 @@ def solve_windows(arguments: int) -> int:
             )
             if not _solve_window(parts, d, k, n, limits, space, some):
                 _join(parts, d, k, space.doubled)
-                factor(space.doubled, d, k, limits, space.bounds, space.work)
+                factor(space.doubled, d, k, UNCOUNTED, limits, space.bounds, space.work)
                 own = view(every(triangles, length, r), space.chosen, rows)
                 store_triangle(space.doubled, d, d + k, own, 0)
     return 0
@@ -101,9 +89,9 @@ def _solve_window(
         for i in range(d + 1):
             for j in range(max(i - 4, 0), d + k):
                 total[i, j] = high(parts[0][i, j]) + high(parts[1][i, j]) if j >= i else 0.0
-        vouched = solve_sums(total, None, d, k, 1.0, limits, space, results)
-        if all_lanes(store(total, d, k, vouched, RIGHT, False, space, results)):
+        gain = solve_sums(total, None, d, k, UNCOUNTED, 1.0, limits, space, results)
+        if all_lanes(store(total, d, k, gain, RIGHT, False, space, results)):
             return True
     _join(parts, d, k, space.doubled)
     rounding = rounding_of_sums(rows * BLOCK_ROWS // 2, d, True)
-    return all_lanes(solve_doubled(d, k, rounding, limits.plain, limits, space, results))
+    return all_lanes(solve_doubled(d, k, UNCOUNTED, rounding, limits.plain, limits, space, results))

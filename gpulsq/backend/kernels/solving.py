@@ -1,20 +1,10 @@
-"""From the sums of some problems to their results, and the scratch space for it."""
+"""From the sums of some problems to their results, on either device."""
 
 import math
 from typing import Any, NamedTuple
 
 from gpulsq import thresholds
-from gpulsq.backend.kernels.arguments import Block, argument, integers, some_columns, view
-from gpulsq.backend.kernels.lanes import LANES, any_lane, jitted
-from gpulsq.backend.kernels.matrices import (
-    PACK_BYTES,
-    address_of,
-    below,
-    doubled_alone,
-    doubled_side_by_side,
-    plain_alone,
-    plain_side_by_side,
-)
+from gpulsq.backend.kernels.lanes import jitted
 from gpulsq.backend.kernels.outputs import (
     ALL_RIGHT,
     B_SQUARES,
@@ -30,31 +20,43 @@ from gpulsq.backend.kernels.per_problem import (
     RIGHT,
     SCALES,
     VERDICTS,
-    WORK_ROWS,
     X_RIGHT,
-    Matrix,
-    Number,
     clear,
     estimate_kappa,
-    high,
+    factor_rows,
     invert,
     judge,
-    select,
+    note_target_squares,
     substitute,
+)
+from gpulsq.backend.kernels.primitives import (
+    Matrix,
+    Number,
+    any_lane,
+    below,
+    gathered,
+    high,
+    own,
+    select,
+    together,
+    turn,
+    turns,
+    view,
+    widened,
 )
 from gpulsq.backend.kernels.shortest import find_null_vectors, orthonormalize, project
 from gpulsq.backend.kernels.tiles import factor
 from gpulsq.backend.protocol import Limits
 from gpulsq.result import Method
-from gpulsq.thresholds import block_rows
 
 # Up to this order, R is inverted in doubled precision too. Past it, to roundoff times kappa.
 EXACTLY_INVERTED = 64
-_NORMAL, _QR, _SVD = int(Method.NORMAL), int(Method.QR), int(Method.SVD)
+UNCOUNTED = math.inf
+_NORMAL = int(Method.NORMAL)
 
 
 class Space(NamedTuple):
-    chosen: Any  # LANES indices of members
+    chosen: Any  # the members at hand, for `view`
     rows: Matrix
     bounds: Matrix
     work: Matrix
@@ -67,58 +69,13 @@ class Space(NamedTuple):
     end: int
 
 
-@jitted
-def _space(address: int, d: int, width: int, plain: Any, doubled: Any) -> Space:
-    address = address + PACK_BYTES - 1 & -PACK_BYTES
-    rows = plain(address + PACK_BYTES, width)
-    bounds = below(rows, block_rows(d))
-    work = below(bounds, 2)
-    # The two precisions take turns in one place.
-    sums = below(work, WORK_ROWS)
-    precise = doubled(address_of(sums), width)
-    spare = below(precise, d + 1)
-    upper = plain(address_of(below(spare, max(block_rows(d), 2 * d))), d)
-    ends = address_of(below(spare, block_rows(d))), address_of(below(upper, 2 * d + 1))
-    inverse = below(upper, d + 1)
-    return Space(integers(address), rows, bounds, work, upper, inverse, sums, precise, spare, *ends)
-
-
-@jitted
-def space_alone(address: int, d: int, width: int) -> Space:
-    return _space(address, d, width, plain_alone, doubled_alone)
-
-
-@jitted
-def space_side_by_side(address: int, d: int, width: int) -> Space:
-    return _space(address, d, width, plain_side_by_side, doubled_side_by_side)
-
-
-@jitted
-def choose(space: Space, first: int, members: int) -> None:
-    """Members from `first` on. Lanes past the end repeat the last."""
-    for lane in range(LANES):
-        space.chosen[lane] = min(first + lane, members - 1)
-
-
 class Results(NamedTuple):
     """As `outputs` describes them."""
 
-    x: Block
-    by_target: Block
-    facts: Block
-    squares: Block
-
-
-@jitted
-def results_at(arguments: int, first: int) -> Results:
-    x, by_target = argument(arguments, first), argument(arguments, first + 1)
-    return Results(x, by_target, argument(arguments, first + 2), argument(arguments, first + 3))
-
-
-@jitted
-def some_targets(results: Results, first: int) -> Results:
-    x, by_target, facts, squares = results
-    return Results(some_columns(x, first), some_columns(by_target, first), facts, squares)
+    x: Any
+    by_target: Any
+    facts: Any
+    squares: Any
 
 
 @jitted
@@ -134,12 +91,16 @@ def solve_sums(
     spare: Matrix | None,
     d: int,
     k: int,
+    count: Number,
     rounding: float,
     limits: Limits,
     space: Space,
     results: Results,
 ) -> Number:
-    """All but `store`. `spare` is None in double precision. Returns whether A was vouched for."""
+    """All but `store`. Returns the gain, or NaN if A is in doubt.
+
+    `spare` is None in double precision. `count` is the number of rows that exist, or UNCOUNTED.
+    """
     work, chosen = space.work, space.chosen
     facts, squares = view(results.facts, chosen, work), view(results.squares, chosen, work)
     if limits.whiten:
@@ -147,7 +108,7 @@ def solve_sums(
         for t in range(k):
             by_target[B_TOTALS, t] = high(sums[0, d + t])
             by_target[B_SQUARES, t] = high(sums[d, d + t])
-    factor(sums, d, k, limits, space.bounds, work)
+    factor(sums, d, k, count, limits, space.bounds, work)
     gain, kappa, rank = estimate_kappa(sums, d, limits, work, space.upper, space.inverse)
     if limits.triangle:
         store_triangle(sums, d, d, squares, 2 * d * limits.whiten)
@@ -160,17 +121,27 @@ def solve_sums(
     else:
         gain = gain * _finish_doubled(sums, spare, d, k, rank, limits, space, squares)
 
-    method = select(rank < d, _SVD, select(gain <= thresholds.NORMAL_GAIN_LIMIT, _NORMAL, _QR))
     kappa = select(rank < d, math.inf, kappa)
     facts[COND, 0], facts[RANK, 0] = select(gain == gain, kappa, math.nan), rank
-    facts[METHOD, 0] = method if limits.method < 0 else limits.method
+    facts[METHOD, 0] = _NORMAL
     if limits.method == _NORMAL:
-        gain = select(method == _NORMAL, gain, math.nan)
+        gain = select((rank == d) & (gain <= thresholds.NORMAL_GAIN_LIMIT), gain, math.nan)
     facts[GAIN, 0] = gain
     gain = select(gain * rounding * thresholds.GRAM_ROUNDING <= limits.tolerance, gain, math.nan)
     b_magnitude, each_entry = (1.0, False) if spare is None else (0.0, limits.each_entry)
     judge(sums, d, k, gain, b_magnitude, each_entry, rounding, limits, work)
-    return gain == gain
+    return gain
+
+
+@jitted
+def solve_more_targets(
+    sums: Matrix, d: int, k: int, gain: Number, rounding: float, limits: Limits, work: Matrix
+) -> None:
+    """After `solve_sums` in double precision, for sums of other targets in place of its own."""
+    note_target_squares(sums, d, k, work)
+    factor_rows(sums, 0, d, d, d + k, d, work)
+    substitute(sums, d, k, limits)
+    judge(sums, d, k, gain, 1.0, False, rounding, limits, work)
 
 
 @jitted
@@ -187,7 +158,7 @@ def _finish_doubled(
     """The shortest solution, and any whitener. Returns by how much that adds to the gain."""
     work = space.work
     deficient, growth = any_lane(rank < d), select(rank < d, math.nan, 1.0)
-    deficient = deficient and limits.ridge == 0.0 and limits.method not in (_NORMAL, _QR)
+    deficient = deficient and limits.ridge == 0.0 and limits.method != _NORMAL
     if deficient:
         growth = find_null_vectors(sums, d, limits, work, null)
         for j in range(d * limits.whiten):
@@ -218,7 +189,7 @@ def store(
     sums: Matrix,
     d: int,
     k: int,
-    vouched: Number,
+    gain: Number,
     least_verdict: float,
     again: bool,
     space: Space,
@@ -227,25 +198,40 @@ def store(
     """Write x and the rss; `again`, only where they were not right. Returns where all are right."""
     work, chosen = space.work, space.chosen
     x, by_target = view(results.x, chosen, work), view(results.by_target, chosen, work)
-    all_right = select(vouched, 1.0, 0.0)
-    for t in range(k):
+    mine, wrong = own(sums), widened(0.0, gain)
+    together(sums)
+    for t in range(turn(sums), k, turns(sums)):
         right = select(work[VERDICTS, d + t] >= least_verdict, 1.0, 0.0)
         if again:
             kept = by_target[IS_RIGHT, t] == 1.0
             right = select(kept, 1.0, right)
-            sums[d, d + t] = select(kept, by_target[RSS, t], sums[d, d + t])
-            for i in range(d * any_lane(kept)):
-                sums[i, d + t] = select(kept, x[i, t], sums[i, d + t])
-        by_target[RSS, t], by_target[IS_RIGHT, t] = high(sums[d, d + t]), right
-        all_right = all_right * right
+            mine[d, d + t] = select(kept, by_target[RSS, t], mine[d, d + t])
+            for i in range(d):
+                mine[i, d + t] = select(kept, x[i, t], mine[i, d + t])
+        by_target[RSS, t], by_target[IS_RIGHT, t] = high(mine[d, d + t]), right
+        wrong = wrong + (1.0 - right)
     for i in range(d):
-        for t in range(k):
-            x[i, t] = high(sums[i, d + t])
-    view(results.facts, chosen, work)[ALL_RIGHT, 0] = all_right
-    return all_right == 1.0
+        for t in range(turn(sums), k, turns(sums)):
+            x[i, t] = high(mine[i, d + t])
+    together(sums)
+    all_right = (gathered(wrong, sums) == 0.0) & (gain == gain)
+    view(results.facts, chosen, work)[ALL_RIGHT, 0] = select(all_right, 1.0, 0.0)
+    return all_right
 
 
 @jitted
-def least_in_doubled(limits: Limits) -> float:
-    """There an rss is as good as a pass over the rows would give, which is not all its digits."""
-    return RIGHT if limits.tolerance < thresholds.UNIT_ROUNDOFF else X_RIGHT
+def solve_doubled(
+    d: int,
+    k: int,
+    count: Number,
+    rounding: float,
+    again: bool,
+    limits: Limits,
+    space: Space,
+    results: Results,
+) -> Number:
+    """From `space.doubled`. Returns where all targets are right."""
+    gain = solve_sums(space.doubled, space.spare, d, k, count, rounding, limits, space, results)
+    # Here an rss is as good as a pass over the rows would give, which is not all its digits.
+    least_verdict = RIGHT if limits.tolerance < thresholds.UNIT_ROUNDOFF else X_RIGHT
+    return store(space.doubled, d, k, gain, least_verdict, again, space, results)

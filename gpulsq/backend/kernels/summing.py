@@ -2,29 +2,22 @@
 
 from typing import Any
 
-from gpulsq.backend.kernels.arguments import Block, argument, dealt, view
+from gpulsq.backend.kernels.arguments import Block, argument, dealt
 from gpulsq.backend.kernels.entry import Inputs, lacking, start, views
 from gpulsq.backend.kernels.lanes import LANES, anchor, jitted
+from gpulsq.backend.kernels.loading import upcoming
 from gpulsq.backend.kernels.matrices import (
     doubled_alone,
     halves,
     plain_alone,
 )
-from gpulsq.backend.kernels.per_problem import (
-    Matrix,
-    across,
-    high,
-    summed,
-)
-from gpulsq.backend.kernels.solving import (
-    Space,
-    choose,
-    space_alone,
-    space_side_by_side,
-    store_triangle,
-)
-from gpulsq.backend.kernels.tiles import sum_rows
+from gpulsq.backend.kernels.per_problem import load_rows
+from gpulsq.backend.kernels.primitives import Matrix, across, high, summed, view
+from gpulsq.backend.kernels.scratch import choose, space_alone, space_side_by_side
+from gpulsq.backend.kernels.solving import Space, store_triangle
+from gpulsq.backend.kernels.tiles import add_rows, begin_sums, mark_underflows
 from gpulsq.backend.protocol import Limits
+from gpulsq.thresholds import block_rows
 
 # One problem's rows are dealt out to the lanes if it is this narrow, and has this many for each
 # column: the lanes' sums must stay in the cache, and be worth adding up.
@@ -46,7 +39,16 @@ def sum_chosen(
 ) -> None:
     """The chosen members' rows, from `first` on."""
     (a, b, weights), last = views(inputs, space), inputs[0].rows
-    sum_rows(a, b, weights, first, last, d, k, limits, space.rows, spare, space.bounds, sums)
+    rows, bounds, block = space.rows, space.bounds, block_rows(d)
+    begin_sums(d, k, bounds, sums)
+    for r in range(min(block, last - first)):
+        across(rows)[r, d + k] = 0.0
+    for top in range(first, last, block):
+        count = min(block, last - top)
+        load_rows(a, b, weights, top, count, d, k, limits, spare is None, rows)
+        add_rows(rows, count, d, k, limits, spare, bounds, sums, upcoming(a, top, block))
+    if spare is not None:
+        mark_underflows(d, k, bounds, sums)
 
 
 @jitted

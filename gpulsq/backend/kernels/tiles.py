@@ -8,31 +8,29 @@ the sums. `left` is None in double precision, and otherwise room for a block of 
 import math
 
 from gpulsq.backend.kernels.lanes import anchor, jitted, plus_product, unanchored
-from gpulsq.backend.kernels.loading import prefetch, upcoming
-from gpulsq.backend.kernels.matrices import address_of
-from gpulsq.backend.kernels.per_problem import (
-    SQUARES,
+from gpulsq.backend.kernels.per_problem import ROOM, SQUARES, clear, factor_rows, penalize
+from gpulsq.backend.kernels.primitives import (
     Matrix,
     Number,
     across,
-    clear,
-    factor_rows,
-    first_step,
+    address_of,
     high,
-    load_rows,
-    penalize,
+    own,
+    prefetch,
     select,
     step,
+    together,
+    turn,
+    turns,
     widened,
 )
 from gpulsq.backend.protocol import Limits
-from gpulsq.thresholds import block_rows
 
 PANEL_ROWS, PANEL_COLUMNS = 6, 96  # a strip of these columns stays in the cache
 ANCHOR_MARGIN = 1.5  # so that an anchor is over twice its sum
 UNDERFLOWED = 2.0**-1000  # stands for a sum of squares that is not zero, but came out so
 
-Ahead = tuple[int, int, int, int]  # from `upcoming`
+Ahead = tuple[int, int, int, int]  # what to prefetch: see the CPU's `upcoming`
 Three = tuple[Number, Number, Number]
 
 
@@ -78,33 +76,42 @@ def add_products(
     ahead: Ahead,
 ) -> None:
     """Add or take away left' right, in the upper triangle's part of a block of the sums."""
-    entries, out, sizes, stride = across(right), across(sums), across(bounds), step(sums)
+    lefts, row_sizes, stride = own(left), own(bounds), step(own(sums))
+    entries, out, sizes = across(own(right)), across(own(sums)), across(row_sizes)
     wanted, row_step, pack_step, packs = ahead
-    start = first_step(sums, max(top, start))
-    for j in range(first_step(sums, width - 1), start - 1, -3 * stride):
+    start = max(top, start) & -stride
+    # Tiles are numbered down each strip of columns, from the last strip, and are taken in turn.
+    i0, j = top + 3 * turn(sums), (width - 1) & -stride
+    together(sums)
+    while True:
+        while j >= start and i0 >= min(bottom, j + stride):
+            i0, j = i0 - (min(bottom, j + stride) - top + 2) // 3 * 3, j - 3 * stride
+        if j < start:
+            break
         # At an edge, a tile repeats a row or a column.
         columns = (max(j - 2 * stride, start), max(j - stride, start), j)
+        i1, i2 = min(i0 + 1, bottom - 1), min(i0 + 2, bottom - 1)
         others = _three(sizes, 0, columns)
-        for i0 in range(top, min(bottom, j + stride), 3):
-            i1, i2 = min(i0 + 1, bottom - 1), min(i0 + 2, bottom - 1)
-            b0, b1, b2 = _three(bounds, 0, (i0, i1, i2))
-            s0, s1 = _anchors(b0, others, sums), _anchors(b1, others, sums)
-            s2 = _anchors(b2, others, sums)
-            for r in range(count):
-                prefetch(wanted + r * row_step)  # memory would otherwise idle until the next block
-                v = _three(entries, r, columns)
-                s0 = _plus_products(s0, left[r, i0], v)
-                s1 = _plus_products(s1, left[r, i1], v)
-                s2 = _plus_products(s2, left[r, i2], v)
-            packs -= 1
-            wanted += pack_step * (packs > 0)
-            s0 = _combined(_three(out, i0, columns), s0, b0, others, adding)
-            s1 = _combined(_three(out, i1, columns), s1, b1, others, adding)
-            s2 = _combined(_three(out, i2, columns), s2, b2, others, adding)
-            j0, j1, j2 = columns
-            out[i0, j0], out[i0, j1], out[i0, j2] = s0
-            out[i1, j0], out[i1, j1], out[i1, j2] = s1
-            out[i2, j0], out[i2, j1], out[i2, j2] = s2
+        b0, b1, b2 = _three(row_sizes, 0, (i0, i1, i2))
+        s0, s1 = _anchors(b0, others, sums), _anchors(b1, others, sums)
+        s2 = _anchors(b2, others, sums)
+        for r in range(count):
+            prefetch(wanted + r * row_step)  # memory would otherwise idle until the next block
+            v = _three(entries, r, columns)
+            s0 = _plus_products(s0, lefts[r, i0], v)
+            s1 = _plus_products(s1, lefts[r, i1], v)
+            s2 = _plus_products(s2, lefts[r, i2], v)
+        packs -= 1
+        wanted += pack_step * (packs > 0)
+        s0 = _combined(_three(out, i0, columns), s0, b0, others, adding)
+        s1 = _combined(_three(out, i1, columns), s1, b1, others, adding)
+        s2 = _combined(_three(out, i2, columns), s2, b2, others, adding)
+        j0, j1, j2 = columns
+        out[i0, j0], out[i0, j1], out[i0, j2] = s0
+        out[i1, j0], out[i1, j1], out[i1, j2] = s1
+        out[i2, j0], out[i2, j1], out[i2, j2] = s2
+        i0 += 3 * turns(sums)
+    together(sums)
 
 
 @jitted
@@ -141,50 +148,51 @@ def _find_bounds(rows: Matrix, count: int, width: int, bounds: Matrix) -> None:
 
 
 @jitted
-def sum_rows(
-    a: Matrix,
-    b: Matrix,
-    weights: Matrix,
-    first: int,
-    last: int,
-    d: int,
-    k: int,
-    limits: Limits,
-    rows: Matrix,
-    left: Matrix | None,
-    bounds: Matrix,
-    sums: Matrix,
-) -> None:
-    """The sums of these rows. In doubled precision, only a column of zeros has a norm of zero."""
+def begin_sums(d: int, k: int, bounds: Matrix, sums: Matrix) -> None:
     clear(sums, d + 1, d + k)
     clear(bounds, 2, d + k)
-    entries, block = across(rows), block_rows(d)
-    for r in range(min(block, last - first)):
-        entries[r, d + k] = 0.0
-    for start in range(first, last, block):
-        count = min(block, last - start)
-        load_rows(a, b, weights, start, count, d, k, limits, left is None, rows)
-        ahead = upcoming(a, start, block)
-        if left is not None:
-            _find_bounds(rows, count, d + k, bounds)
-            if limits.weighted:  # exactly, since their roots would round
-                products = across(left)
-                for r in range(count):
-                    weight = widened(rows[r, d + k], left[0, 0])
-                    for j in range(0, d + k + step(rows) - 1, step(rows)):
-                        products[r, j] = weight * entries[r, j]
-                _add_block(left, rows, count, d, k, bounds, sums, ahead)
-                continue
-        _add_block(rows, rows, count, d, k, bounds, sums, ahead)
-    if left is not None:
-        for j in range(d + k):
-            lost = (high(sums[min(j, d), j]) == 0.0) & (bounds[1, j] > 0.0)
-            sums[min(j, d), j] = select(lost, UNDERFLOWED, sums[min(j, d), j])
 
 
 @jitted
-def factor(sums: Matrix, d: int, k: int, limits: Limits, bounds: Matrix, work: Matrix) -> None:
-    """`factor_rows` for all of them."""
+def add_rows(
+    rows: Matrix,
+    count: int,
+    d: int,
+    k: int,
+    limits: Limits,
+    left: Matrix | None,
+    bounds: Matrix,
+    sums: Matrix,
+    ahead: Ahead,
+) -> None:
+    """A block from `load_rows`: times the weights' roots in double precision, and else not."""
+    if left is not None:
+        _find_bounds(rows, count, d + k, bounds)
+        if limits.weighted:  # exactly, since their roots would round
+            entries, products = across(rows), across(left)
+            for r in range(count):
+                weight = widened(rows[r, d + k], left[0, 0])
+                for j in range(0, d + k + step(rows) - 1, step(rows)):
+                    products[r, j] = weight * entries[r, j]
+            _add_block(left, rows, count, d, k, bounds, sums, ahead)
+            return
+    _add_block(rows, rows, count, d, k, bounds, sums, ahead)
+
+
+@jitted
+def mark_underflows(d: int, k: int, bounds: Matrix, sums: Matrix) -> None:
+    """After the last block in doubled precision, so that only zeros have a norm of zero."""
+    for j in range(d + k):
+        lost = (high(sums[min(j, d), j]) == 0.0) & (bounds[1, j] > 0.0)
+        sums[min(j, d), j] = select(lost, UNDERFLOWED, sums[min(j, d), j])
+
+
+@jitted
+def factor(
+    sums: Matrix, d: int, k: int, count: Number, limits: Limits, bounds: Matrix, work: Matrix
+) -> None:
+    """`factor_rows` for all of them. The sums are those of no more than `count` rows."""
+    work[ROOM, 0] = math.inf if limits.ridge > 0.0 else count
     penalize(sums, d, k, limits, work)
     sizes, squares = across(bounds), across(work)
     if d > PANEL_ROWS:

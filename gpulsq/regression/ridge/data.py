@@ -231,7 +231,7 @@ def _all_splits(problem: Regression, cv: Any) -> Iterator[tuple[Array, Array]]:
                 train, test = (xp.asarray(_checked_rows(part, rows)) for part in pair)
                 yield train, test
             return
-        _, order, found = group_rows(cv, rows, problem.backend, "cv")
+        _, order, found, _ = group_rows(cv, rows, problem.backend, "cv")
         edges = found.tolist()
     for first, last in pairwise(edges):
         yield xp.concatenate([order[:first], order[last:]]), order[first:last]
