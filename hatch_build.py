@@ -1,4 +1,4 @@
-"""Compiles the kernels, for the CPU and the GPU, into the wheel, so that no call waits for a compiler."""
+"""Compiles the CPU's and the GPU's kernels into the wheel, so that no call waits for a compiler."""
 
 import sys
 import sysconfig

@@ -105,6 +105,7 @@ def f_test(model: Model, layout: Layout, matrix: Array, values: Array) -> FTest:
     known = inference.estimable(matrix, e.null, model.itemsize).all(axis=1)
     if (rounding := model.is_rounding(departures, loadings)) is not None:
         known = known & ~rounding.all(axis=1)
+    known &= count <= loadings.shape[2]  # a wide fit varies in no more directions than that
     f = xp.where(known, total / count, xp.nan)
     p = distributions.f_tail(f, count, model.df_denom[:, None])
     df_denom = layout.shaped(model.df_denom, np.float64, per_problem=True)

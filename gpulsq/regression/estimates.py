@@ -49,7 +49,7 @@ class Robust(NamedTuple):
 @dataclass(frozen=True)
 class Estimates:
     coef: Array  # (m, d, k)
-    whitener: Array  # (m, d, d)
+    whitener: Array  # (m, d, d); this and the next have fewer columns for a wide fit: see wide.py
     null: Array  # (m, d, d)
     rank: Array  # (m,)
     rss: Array  # (m, k)
@@ -89,7 +89,7 @@ class Estimates:
         """P'X'WXP, (m, d, d), under a ridge. Without one it is the identity."""
         if not self.ridge:
             return None
-        xp, columns = self.backend.xp, self.coef.shape[1]
+        xp, columns = self.backend.xp, self.whitener.shape[2]
         identity = xp.eye(columns) * (xp.arange(columns) < self.rank[:, None, None])
         penalised = self.whitener[:, int(self.intercept) :] * self.ridge**0.5
         return identity - self.backend.gram(penalised)

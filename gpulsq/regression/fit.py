@@ -13,6 +13,7 @@ from gpulsq.batch.labels import group_rows_of
 from gpulsq.errors import InputError, InputTypeError
 from gpulsq.options import Options, solve_options
 from gpulsq.problem import Problem
+from gpulsq.regression import wide
 from gpulsq.regression.clusters import codes_of
 from gpulsq.regression.estimates import Estimates, Names, find_constant, first_term
 from gpulsq.regression.fingerprint import Snapshot
@@ -221,12 +222,10 @@ def _solve(problem: Problem, inputs: Inputs, request: _Request) -> _Solved:
         span, _ = windows.checked(window, request.min_rows, problem)
         stops = xp.arange(1, problem.rows + 1)
         spans = Spans(None, xp.maximum(stops - span, 0), stops)
-        totals, sets = (
-            totals_from_card(answer) or window_totals(problem, span),
-            RowSets(window=span, longest=span),
-        )
+        totals = totals_from_card(answer) or window_totals(problem, span)
+        sets = RowSets(window=span, longest=span)
         return _Solved(answer, totals, names._replace(rolling=True), spans, sets=sets)
-    answer = stacks.find_answer(problem)
+    answer = wide.find_answer(problem) or stacks.find_answer(problem)
     if known := totals_from_card(answer) or totals_from_sums(problem, answer):
         return _Solved(answer, known, names, in_range=True)
     return _Solved(answer, find_totals(problem, None), names)

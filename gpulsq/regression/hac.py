@@ -29,7 +29,7 @@ def hac_sums(
 ) -> SandwichSums:
     """Rows that do not count leave no gap: their neighbours become adjacent."""
     backend, xp = piece.system.backend, piece.system.backend.xp
-    (members, columns, targets), rows = coef.shape, piece.system.shape[1]
+    (members, _, targets), rows, columns = coef.shape, piece.system.shape[1], whitener.shape[2]
     longest = int(_default_lags(rows)) if lags is None else int(lags)
     own = xp.minimum(_default_lags(nobs).astype(xp.int64), longest) if lags is None else None
     span = xp.full((members, 1), longest + 1) if own is None else own[:, None] + 1

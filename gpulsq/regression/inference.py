@@ -70,10 +70,14 @@ def model_hypothesis(estimates: Estimates) -> tuple[Array, Array]:
     In whitened coordinates this can be stated even where single terms are not estimable.
     """
     e, xp = estimates, estimates.backend.xp
-    columns = e.coef.shape[1]
-    # The null basis, reversed, fills the columns that the whitener leaves empty.
-    basis, sizes = _normalised(e.whitener + _balanced_null(e)[:, :, ::-1])
-    right = xp.concatenate([e.constant[:, :, None], e.coef], axis=2) / sizes
+    columns, right = e.whitener.shape[2], xp.concatenate([e.constant[:, :, None], e.coef], axis=2)
+    if columns < e.coef.shape[1]:  # a wide fit: what lies outside its whitener's span is null
+        reduced = e.backend.qr_upper(xp.concatenate([e.whitener, right], axis=2))[:, :columns]
+        square, right = reduced[:, :, :columns], reduced[:, :, columns:]
+    else:  # the null basis, reversed, fills the columns that the whitener leaves empty
+        square = e.whitener + _balanced_null(e)[:, :, ::-1]
+    basis, sizes = _normalised(square)
+    right = right / sizes
     sound = xp.isfinite(basis).all(axis=(1, 2)) & (e.rank > 0)
     identity = xp.eye(columns)
     found = _inverse(xp.where(sound[:, None, None], basis, identity)) @ right

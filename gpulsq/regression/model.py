@@ -178,8 +178,8 @@ class Model:
         return exact[:, None] & (xp.abs(departures) <= floor)
 
     def _target_runs(self) -> list[slice]:
-        members, columns, targets = self.estimates.coef.shape
-        return cut(targets, KEPT_MEAT // max(1, members * columns**2))
+        members, columns, width = self.estimates.whitener.shape
+        return cut(self.estimates.coef.shape[2], KEPT_MEAT // max(1, members * columns * width))
 
     def parts(self, whole: bool = False) -> Iterator[tuple[slice, "Model"]]:
         """Runs of targets, or the `whole` as one, each with a model that holds any robust meat."""
@@ -199,7 +199,7 @@ class Model:
         """`work(meat, targets)` on runs of targets, with its results joined on their last axis."""
         e, xp = self.estimates, self.estimates.backend.xp
         if self.robust is None:
-            shape = xp.eye(e.coef.shape[1]) if e.shrinkage is None else e.shrinkage[:, None]
+            shape = xp.eye(e.whitener.shape[2]) if e.shrinkage is None else e.shrinkage[:, None]
             found = [work(shape * e.sigma2[:, run, None, None], run) for run in self._target_runs()]
         else:
             found = [work(part.robust and part.robust.meat, run) for run, part in self.parts()]

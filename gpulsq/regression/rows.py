@@ -59,12 +59,12 @@ class Rows:
     def robust(self) -> tuple[Robust, bool]:
         """Also whether its errors are known to stand as they are: see `Model.stderr`."""
         e, xp = self.estimates, self.problem.backend.xp
-        members, columns, targets = e.coef.shape
-        size = members * columns**2
+        (members, columns, width), targets = e.whitener.shape, e.coef.shape[2]
+        size = members * width**2
         if self.kind == "cluster" and self.problem.rows:  # each cluster has totals too
             count = int(self.clusters[0].max()) + 1
             size += columns * (count if len(self.clusters) == 1 else self.problem.rows)
-        keep = targets == 1 or members * columns**2 * targets <= KEPT_MEAT
+        keep = targets == 1 or members * width**2 * targets <= KEPT_MEAT
         if keep and (found := on_card.robust_errors(self.problem, self.sets, e, self.kind)):
             blind = xp.zeros(e.whitener.shape) if self.kind in ("HC2", "HC3") else None
             parts = (found.stderr, found.meat, blind, None)
@@ -84,13 +84,13 @@ class Rows:
 
     def _sandwich(self, targets: slice) -> tuple[Array, Array | None, Array | None]:
         e, kind, backend = self.estimates, self.kind, self.problem.backend
-        xp, (members, columns, _), df = backend.xp, e.coef.shape, e.usable_df
+        xp, (members, columns, width), df = backend.xp, e.whitener.shape, e.usable_df
         is_whole = kind == "cluster" and self.spans is None and length(targets) == e.coef.shape[2]
         if is_whole and (sums := on_card.cluster_sums(self.problem, self.clusters, e.coef)):
             meat, clusters = sums.finish(e.whitener, e.nobs, df)
             return meat, None, clusters
-        meat = xp.empty((members, length(targets), columns, columns))
-        blind = xp.zeros(e.whitener.shape) if kind in ("HC2", "HC3") else None
+        meat = xp.empty((members, length(targets), width, width))
+        blind = xp.zeros((members, width, width)) if kind in ("HC2", "HC3") else None
         clusters = xp.zeros(members, xp.int64) if kind == "cluster" else None
 
         def fill(piece: Piece) -> None:

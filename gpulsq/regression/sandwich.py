@@ -114,7 +114,7 @@ def tile_sums(
         room = 1 - leverage(backend, z, weights)
         alone = room <= LEVERAGE_MARGIN
         residual = xp.where(alone, 0.0, residual / (room if kind == "HC3" else xp.sqrt(room)))
-        blind = xp.zeros(whitener.shape)
+        blind = xp.zeros((len(whitener), z.shape[2], z.shape[2]))
         if alone.any():
             blind = backend.gram(z * (alone if weights is None else alone * xp.sqrt(weights)))
     if kernels and residual.shape[2] == 1:
