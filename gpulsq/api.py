@@ -11,7 +11,6 @@ from gpulsq.backend.devices import backend_of
 from gpulsq.backend.protocol import Array
 from gpulsq.batch import groups as grouped
 from gpulsq.batch import stacks, windows
-from gpulsq.batch.labels import MissingLabelError, fill_gaps
 from gpulsq.decompositions.factor import Factor
 from gpulsq.decompositions.pseudoinverse import pseudoinverse
 from gpulsq.errors import NonFiniteError
@@ -102,12 +101,7 @@ def solve_groups(
     """
     options = solve_options(method, ridge, missing, rcond, precise)
     A, b, weights, groups = frames.arrays(A=A, b=b, weights=weights, groups=groups)
-    problem = Problem(A, _required(b), weights, options, device)
-    try:
-        return grouped.solve(problem, groups)
-    except MissingLabelError:
-        groups, _ = fill_gaps(problem, groups, "groups")
-    return grouped.solve(problem, groups)
+    return grouped.solve(Problem(A, _required(b), weights, options, device), groups)
 
 
 def solve_rolling(

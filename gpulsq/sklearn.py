@@ -22,7 +22,7 @@ except ModuleNotFoundError as error:
 from gpulsq.backend.devices import as_array, backend_of, deliver
 from gpulsq.backend.protocol import Array
 from gpulsq.errors import InputError, InputTypeError, NonFiniteError
-from gpulsq.regression import frames
+from gpulsq.inputs import frames
 from gpulsq.regression.arrays import on_host
 from gpulsq.regression.ridge import fixed
 from gpulsq.regression.ridge.data import Regression, penalties

@@ -379,3 +379,13 @@ def test_a_well_conditioned_wide_design_is_never_rotated(device, monkeypatch, ta
     coef, level = refit(X, y, w, alphas[errors.sum(axis=1).argmin()], intercept)
     np.testing.assert_allclose(device.get(found.coef), coef, atol=1e-9)
     np.testing.assert_allclose(device.get(found.predict(inputs[0])), X @ coef + level, atol=1e-8)
+
+
+def test_a_row_of_weight_zero_needs_no_fold_label():
+    rng = np.random.default_rng(0)
+    X, y, runs = rng.normal(size=(13, 2)), rng.normal(size=13), np.r_[np.nan, np.arange(12) % 3]
+    found = ridge_cv(X, y, [0.1, 1.0], cv=runs, weights=np.r_[0.0, np.ones(12)])
+    without = ridge_cv(X[1:], y[1:], [0.1, 1.0], cv=runs[1:])
+    assert np.allclose(found.errors, without.errors, rtol=1e-12, atol=0)
+    with pytest.raises(InputError, match="cv"):
+        ridge_cv(X, y, [0.1, 1.0], cv=runs)

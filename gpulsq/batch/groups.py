@@ -3,7 +3,7 @@
 from typing import Any
 
 from gpulsq.batch import segments, stacks
-from gpulsq.batch.labels import Grouping, group_rows
+from gpulsq.batch.labels import Grouping, group_rows_of
 from gpulsq.problem import Problem
 from gpulsq.result import Solution
 from gpulsq.solvers import on_card
@@ -12,7 +12,7 @@ from gpulsq.solvers.answer import Answer
 
 def solve(problem: Problem, labels: Any) -> Solution:
     with problem.backend.session(problem.order):
-        grouping = group_rows(labels, problem.rows, problem.backend, "groups")
+        grouping, _ = group_rows_of(problem, labels, "groups")
         found = stacks.solution(problem, find_answer(problem, grouping), len(grouping.keys))
     found.keys = grouping.keys
     return found

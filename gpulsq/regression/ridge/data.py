@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from gpulsq.backend.protocol import Array, Limits, Tile
-from gpulsq.batch.labels import group_rows
+from gpulsq.batch.labels import group_rows_of
 from gpulsq.errors import InputError, InputTypeError, NonFiniteError, ShapeError
 from gpulsq.operand import Index
 from gpulsq.options import accuracy_of, solve_options
@@ -231,8 +231,8 @@ def _all_splits(problem: Regression, cv: Any) -> Iterator[tuple[Array, Array]]:
                 train, test = (xp.asarray(_checked_rows(part, rows)) for part in pair)
                 yield train, test
             return
-        _, order, found, _ = group_rows(cv, rows, problem.backend, "cv")
-        edges = found.tolist()
+        folds, _ = group_rows_of(problem, cv, "cv")
+        order, edges = folds.order, folds.edges.tolist()
     for first, last in pairwise(edges):
         yield xp.concatenate([order[:first], order[last:]]), order[first:last]
 

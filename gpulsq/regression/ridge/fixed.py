@@ -8,9 +8,11 @@ from gpulsq.batch import stacks
 from gpulsq.options import solve_options
 from gpulsq.regression.ridge.data import Regression
 from gpulsq.regression.ridge.fits import Fits
-from gpulsq.regression.ridge.line import Line, from_solver
+from gpulsq.regression.ridge.line import Line, Singular, from_solver
 from gpulsq.solvers import small
 from gpulsq.solvers.system import System
+
+__all__ = ["Singular", "of_problem", "of_small"]  # pickles from 0.1.0 look for Singular here
 
 
 def of_small(
