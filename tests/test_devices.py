@@ -311,9 +311,14 @@ def test_work_runs_on_the_callers_stream(device):
         assert_allclose([resident, uploaded], [np.linalg.lstsq(a, b)[0]] * 2, atol=1e-13)
 
 
+def start_counting(emulator, cupy):
+    gpulsq.solve(cupy.eye(3, 2), cupy.ones(3))  # the first use of a card tests its kernels
+    emulator.reset_counters()
+
+
 def traffic(emulator, cupy, a, b, **options):
     a, b = cupy.asarray(a), cupy.asarray(b)
-    emulator.reset_counters()
+    start_counting(emulator, cupy)
     gpulsq.solve(a, b, **options)
     assert emulator.downloaded_bytes <= 64 * emulator.downloads, "more than flags went to the host"
     return emulator.all_waits, emulator.transfers
@@ -373,7 +378,7 @@ def test_waits_and_launches_do_not_grow_with_the_members(emulator, cupy, job):
     for n in (5, 40):
         function, arrays, options = JOBS[job](n)
         arrays = [cupy.asarray(array) for array in arrays]
-        emulator.reset_counters()
+        start_counting(emulator, cupy)
         function(*arrays, **options)
         assert emulator.downloaded_bytes <= 512 * emulator.downloads, "more than counts came back"
         # CuPy's scans take a few more kernels once they span several blocks.

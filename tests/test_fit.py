@@ -391,6 +391,7 @@ def test_waits_do_not_grow_with_the_targets(emulator, cov):
     import cupy
 
     waits = []
+    fit(cupy.asarray(X), cupy.asarray(Y))  # the first use of a card tests its kernels
     for k in (4, 400):
         design, targets = cupy.asarray(X), cupy.asarray(np.tile(Y, k // 2))
         before = emulator.all_waits
