@@ -226,12 +226,49 @@ def test_labels_of_any_type(run, value, kind, label):
     assert {name: fit["nobs"] for name, fit in found.items()} == {label: 7}
 
 
-@pytest.mark.parametrize(
-    "kind", [pa.int8(), pa.uint64(), pa.decimal128(22, 2), pa.string_view(), pa.duration("s")]
-)
+@pytest.mark.parametrize("kind", [pa.int8(), pa.uint64(), pa.decimal128(22, 2), pa.string_view()])
 def test_numbers_of_any_type(run, kind):
     values = pa.array([1, 4, None, 2, 8, 5, 7, 3])
     with_column(values.cast(pa.float64()))
     expected = run(None, "--missing", "drop", name="d.parquet")
     with_column(values.cast(kind))
     assert run(None, "--missing", "drop", name="d.parquet") == expected
+
+
+@pytest.mark.parametrize(
+    "times", [pd.to_timedelta([1, 4, 2, 8, 5], "D"), pd.period_range("2020", periods=5, freq="M")]
+)
+def test_durations_and_periods_are_not_fitted_in_the_writers_unit(run, times):
+    FRAME.assign(c=times).to_parquet("d.parquet")
+    code, message = run(None, name="d.parquet")
+    assert code == Exit.DATA and "'c' holds durations or periods" in message
+    assert run(None, "-x", "c", name="d.parquet")["coef"] == run(CLEAN)["coef"]
+
+
+def test_minus_zero_is_the_label_zero(run):
+    FRAME.assign(c=[0.0, -0.0, 0.0, -0.0, 0.0]).to_parquet("d.parquet")
+    assert list(run(None, "-g", "c", name="d.parquet")["groups"]) == ["0.0"]
+
+
+def test_a_cell_that_spells_the_target_is_no_header(run):
+    answers = FRAME.assign(ok=list("nnyny")).to_csv(index_label=False)
+    assert run(answers, "-x", "ok") == run(CLEAN)
+
+
+def test_the_first_table_is_never_taken_for_a_title(run):
+    second = "\na,y\n1,2\n2,5\n3,4\n"
+    named = FRAME.to_csv(index_label=False) + second
+    assert "--rows 5" in run(named)[1]
+    assert run(named, "--rows", "5") == run(CLEAN)
+    code, message = run("a,b,y\nin metres\n" + ROWS + second)
+    assert code == Exit.DATA and "data above its header" in message
+
+
+def test_one_row_may_have_a_name(run):
+    assert run("y\nfirst,3\n", "--row-names", "--separator", ",")["coef"] == {"intercept": 3}
+
+
+def test_a_gap_between_spaces_in_the_first_row_names_its_remedy(run):
+    text = "a b y\n9  1\n" + ROWS.replace(",", " ")
+    assert "--separator space" in run(text)[1]
+    assert run(text, "--separator", "space", "--missing", "drop") == run(CLEAN)

@@ -104,13 +104,17 @@ def _layouts(separator: str, lines: list[str], reading: Reading) -> Iterator[Lay
 def _merit(layout: Layout, reading: Reading, targets: Sequence[str]) -> tuple[bool, ...]:
     """Among equals the first wins: the commonest separator, and the highest row."""
     names, sample = layout.names, layout.sample
-    even = all(len(row) == len(names) for row in sample[:1])
+    # Data has one cell more than its header if it starts with the row's name.
+    even = all(
+        len(row) == len(names) or (len(row) == len(names) + 1 and any(map(looks_numeric, row[1:])))
+        for row in sample[:1]
+    )
     if layout.separator == " ":
         even = all(names[1:-1]) and all(len(row) == len(names) for row in sample)
     elif layout.separator == ALIGNED and reading.separator is None:
         # Any sentence is words between spaces, so these must stand above numbers.
         above_numbers = any(
-            len(row) - len(names) in (0, 1) and any(map(looks_numeric, row)) for row in sample[:1]
+            len(row) <= len(names) + 1 and any(map(looks_numeric, row)) for row in sample[:1]
         )
         separated = any(mark in name for name in names for mark in ",;|")
         if separated or not above_numbers:
@@ -144,7 +148,7 @@ def _with_row_names(path: Path, layout: Layout, reading: Reading, lines: list[st
     top, width = layout.sample[:TELLING_ROWS], len(layout.names)
     rows = list(takewhile(lambda row: len(row) == len(top[0]) and row[0].strip(), top))
     firsts = [row[0].strip() for row in rows]
-    if not reading.header or len(rows) < 2:
+    if not reading.header or len(rows) < (1 if reading.row_names else 2):
         return replace(layout, row_names=reading.row_names)
     numbers = [cell for cell in firsts if looks_numeric(cell)]
     distinct = len(set(firsts)) == len(firsts)
@@ -194,9 +198,13 @@ def _refuse_doubt(path: Path, layout: Layout, targets: Sequence[str]) -> None:
             f"call its columns column1, column2 and so on, or --skip {skip} if these are names.",
         )
     places = [at for at, name in enumerate(layout.names) if name.casefold() in _folded(targets)]
+    widths = set[int]()  # of the rows under an earlier header that names the target too
     for row in layout.above:
         numbers = [at for at, cell in enumerate(row) if looks_numeric(cell)]
-        if len(row) == len(layout.names) and len(numbers) > 1 and set(numbers) & set(places):
+        if len(row) > 1 and not _folded(targets).isdisjoint(_folded(list(map(tidy, row)))):
+            widths |= {len(row), len(row) + 1}
+        like_own = len(row) == len(layout.names) and set(numbers) & set(places)
+        if len(numbers) > 1 and (like_own or len(row) in widths):
             raise CommandError(
                 Exit.DATA,
                 f"{path} has what looks like data above its header: {listed(row)}. Move the "

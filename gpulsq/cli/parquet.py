@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from gpulsq.cli import arrow, formats, workers
 from gpulsq.cli.header import tidy
-from gpulsq.cli.messages import CommandError, Exit
+from gpulsq.cli.messages import CommandError, Exit, quoted
 from gpulsq.cli.records import Cells
 from gpulsq.cli.tables import Jobs, Reading, Table
 
@@ -36,6 +36,13 @@ class ParquetTable(Table):
         self.row_count = self.likely_rows = min(self._total, reading.rows or self._total)
 
     def blocks(self, numbers: Collection[int], texts: Collection[int]) -> Jobs:
+        for field in map(self._schema.field, numbers):
+            if _counts_time(field):
+                raise CommandError(
+                    Exit.DATA,
+                    f"{self.path}: column {quoted(field.name)} holds durations or periods, not "
+                    "numbers. Convert it to the unit that you mean, or leave it out.",
+                )
         pa.set_cpu_count(workers.thread_count())
         names = sorted({self._written[at] for at in (*numbers, *texts)})
         size, done = max(BLOCK_CELLS // len(names), LEAST_BLOCK_ROWS), 0
@@ -82,7 +89,7 @@ class ParquetTable(Table):
         if kind in FLOATS:  # 7.0, where Arrow would write 7
             values = arrow.to_floats(column).astype(FLOATS[kind])
             nulls = arrow.to_numpy(column.is_null())
-            shortest = (str(float(str(value))) for value in values)  # 0.1, in any precision
+            shortest = (str(float(str(value)) + 0.0) for value in values)  # 0.1, and never -0.0
             return ["" if null else text for text, null in zip(shortest, nulls, strict=True)]
         if pa.types.is_timestamp(kind) or pa.types.is_time(kind):
             zone = "+00" if getattr(kind, "tz", None) else ""
@@ -137,6 +144,14 @@ def _unwrapped(column: pa.Array) -> pa.Array:
     if isinstance(column, pa.ExtensionArray) and column.type != pa.uuid():
         return column.storage
     return column.view(pa.int64()) if pa.types.is_duration(column.type) else column
+
+
+def _counts_time(field: pa.Field) -> bool:
+    """Whether it is stored as whole numbers, of a unit that the writer chose."""
+    # pandas' type is known only if pandas has been imported.
+    named = (field.metadata or {}).get(b"ARROW:extension:name", b"").decode(errors="replace")
+    extension = getattr(field.type, "extension_name", named)
+    return pa.types.is_duration(field.type) or extension == "pandas.period"
 
 
 def _is_number(kind: pa.DataType) -> bool:

@@ -211,6 +211,10 @@ class Grid:
         )
         if more and self.separator == ",":
             fault += " Numbers with commas need quotes or another --separator, and --decimal ','."
+        if not more and self.separator == ALIGNED:
+            fault += (
+                " A gap needs a marker such as NA or, between single spaces, --separator space."
+            )
         return fault
 
     def _looks_like_rows(self, row: list[str]) -> bool:
