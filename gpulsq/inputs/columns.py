@@ -44,6 +44,28 @@ _OF_OBJECT = (  # the first that fits
 )
 
 
+def decoded(series: Any) -> Any:
+    """Without those of Arrow's encodings that its own functions or pandas cannot work on."""
+    native = series.to_native()
+    in_arrow = series.implementation.is_pyarrow()
+    if not (in_arrow or hasattr(native.dtype, "pyarrow_dtype")):
+        return series
+    import narwhals as nw
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    array = stored = native if in_arrow else pa.chunked_array(pa.array(native))
+    if pa.types.is_run_end_encoded(array.type):
+        array = pc.run_end_decode(array)
+    if array.type in (pa.string_view(), pa.binary_view()):
+        array = array.cast(pa.large_string() if array.type == pa.string_view() else pa.binary())
+    if pa.types.is_dictionary(array.type) and any(c.dictionary.null_count for c in array.chunks):
+        array = array.cast(array.type.value_type).dictionary_encode()
+    if array is stored:
+        return series
+    return nw.from_native(array, series_only=True).alias(series.name)
+
+
 def kind_of(series: Any) -> Kind:
     import narwhals as nw
 
@@ -109,6 +131,7 @@ def numbers(series: Any, name: str) -> np.ndarray:
     """In float32 if the column is, and else in float64, with NaN for nulls."""
     import narwhals as nw
 
+    series = decoded(series)
     if (kind := kind_of(series)) not in NUMBERS:
         held, remedy = (
             kind.value if series.dtype == nw.Object or kind is Kind.MIXED else series.dtype,
@@ -150,6 +173,7 @@ def labels(series: Any) -> np.ndarray:
     """With nulls masked, so that the others keep their type."""
     import narwhals as nw
 
+    series = decoded(series)
     present = series.drop_nulls() if series.null_count() else series
     too_long = series.dtype in (nw.Int128, nw.UInt128)
     present = np.array(present.to_list(), object) if too_long else present.to_numpy()

@@ -1,9 +1,9 @@
 """Evaluating the factors of a formula, such as `x`, `np.log(x)` or `C(g)`, on some rows."""
 
-import ast
 import re
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from enum import Enum
 from numbers import Number
 from typing import Any, NamedTuple
@@ -11,20 +11,26 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 from formulaic.utils.cast import as_columns
-from formulaic.utils.code import sanitize_variable_names
 from formulaic.utils.layered_mapping import LayeredMapping
 from formulaic.utils.stateful_transforms import stateful_eval
 
 from gpulsq.errors import GpulsqError, InputError, InputTypeError
 from gpulsq.inputs import frames
 from gpulsq.inputs.columns import NUMBERS, Kind
+from gpulsq.inputs.expression import Expression
 from gpulsq.inputs.scope import FUNCTIONS
 from gpulsq.inputs.table import Column, column_of
 
 # A comparison turns a NaN into False, which would pass for data, unless the term sees to nulls.
 COMPARES = re.compile(r"[<>&|]|[=!]=|\.(isin|between|str)\b|\bnp\.(where|select)\(")
-HANDLES_NULLS = re.compile(r"\b(fillna|[bf]fill|nan_to_num|(is|not)(na|nan|null|finite))$")
-MAKES_LEVELS = re.compile(r"^(C|hashed)\(|\.astype\('?(str|category|object)")
+# These may give a row a value for its null, as may a term that reads other rows.
+MAY_FILL = re.compile(
+    r"\bnp\.(nan|fmax|fmin)|\bfill_value=|\.(interpolate|combine_first|where|mask)\("
+)
+MAKES_LEVELS = re.compile(r"^(C|hashed)\(|\.astype\('?(category|object)|(?<!\.)\bstr\b|\.format\b")
+# These would bring out the digits that float64 drops from a long key or a time in nanoseconds.
+CANCELS = re.compile(r" (-|%|//) ")
+ANY_POWER = re.compile(r"\*\* (?!\d\d?\b)")  # which in Python's integers might never end
 # Besides ufuncs and the transforms that keep a state, these treat each row on its own.
 ROW_BY_ROW = frozenset({"I", "C", "Q", "Treatment", "abs", "np.where", "np.clip", "np.round"})
 PROBED_ROWS = 64
@@ -64,38 +70,6 @@ class Values(NamedTuple):
         return self._replace(data=join([self.data, other.data]), gaps=np.r_[self.gaps, other.gaps])
 
 
-class Expression:
-    """A factor's text, and the names in it."""
-
-    def __init__(self, factor: Any) -> None:
-        self.text: str = factor.expr
-        self.is_name = factor.eval_method.value == "lookup"
-        self._aliases: dict[str, str] = {}  # of the names in backticks
-        code = "" if self.is_name else sanitize_variable_names(self.text, {}, self._aliases)
-        tree = ast.parse(code)
-        calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
-        self._called = [call.func for call in calls]
-        self.calls = set(map(ast.unparse, self._called))  # in full, as in np.log
-        self.functions = {node.id for node in self._called if isinstance(node, ast.Name)}
-        self.values = {self.text} if self.is_name else self._values_in(tree)  # may be columns
-        fills = [call for call in calls if HANDLES_NULLS.search(ast.unparse(call.func))]
-        self.filled = {name for call in fills for name in self._values_in(call)}
-        self.indexes = any(
-            isinstance(node, ast.Subscript | ast.Attribute) and node not in self._called
-            for node in ast.walk(tree)
-        )
-
-    def _values_in(self, tree: ast.AST) -> set[str]:
-        found = set()
-        for node in ast.walk(tree):
-            match node:
-                case ast.Name(name) if node not in self._called:
-                    found.add(self._aliases.get(name, name))
-                case ast.Call(ast.Name("Q"), [ast.Constant(quoted)]):
-                    found.add(str(quoted))
-        return found
-
-
 class Factor:
     """An expression, with the columns and the caller's variables that it uses."""
 
@@ -103,6 +77,7 @@ class Factor:
         self, expression: Expression, table: Mapping[str, Column], variables: Mapping[str, Any]
     ) -> None:
         self.expression, self.text = expression, expression.text
+        self.by_row = True  # until its reach is found to be wider
         self.table = {name: table[name] for name in expression.values if name in table}
         hidden = expression.functions & FUNCTIONS.keys()
         used = (expression.values | expression.functions) - hidden
@@ -140,10 +115,12 @@ class Factor:
             ) from error
         if len(values.gaps) != count:
             raise InputError(f"{self.text} has {len(values.gaps):,} values for {count:,} rows.")
-        if COMPARES.search(self.text) or not holds_nan:
-            unfilled = {name: table[name] for name in table.keys() - self.expression.filled}
-            return values._replace(gaps=values.gaps | _nulls(unfilled, count))
-        return values
+        may_fill = not self.by_row or MAY_FILL.search(self.text)
+        if may_fill and holds_nan and not COMPARES.search(self.text):
+            return values
+        # A value for a null is then an accident, as in max(0, x), and must not pass for data.
+        unfilled = {name: table[name] for name in table.keys() - self.expression.filled}
+        return values._replace(gaps=values.gaps | _nulls(unfilled, count))
 
     def _run(self, table: Mapping[str, Column], state: dict[str, Any]) -> Any:
         """In float64, so that nothing overflows; but levels and operators such as & need types."""
@@ -153,14 +130,22 @@ class Factor:
             return stateful_eval(self.text, names, None, state, None)
 
         exact = {name: column.values for name, column in table.items()}
-        doubles = {name: column.in_double() for name, column in table.items()}
-        if all(exact[name] is doubles[name] for name in table):
-            return run(doubles)
-        first, second = (exact, doubles) if MAKES_LEVELS.search(self.text) else (doubles, exact)
-        try:
-            return run(first)
-        except (TypeError, LookupError, ValueError):
-            return run(second)
+        for name in self.expression.only_compared & table.keys():
+            if table[name].single:  # where a stored 0.1 equals the formula's 0.1
+                exact[name] = exact[name].astype(np.float32)
+        whole = {name: own for name, own in table.items() if own.kind in (Kind.WHOLE, Kind.FLAG)}
+        if not whole:
+            return run(exact)
+        doubles = exact | {name: column.in_double() for name, column in whole.items()}
+        tries = [exact, doubles] if MAKES_LEVELS.search(self.text) else [doubles, exact]
+        long = [name for name in whole if doubles[name].abs().max() >= 2**53]
+        if long and tries[0] is doubles and not ANY_POWER.search(self.text):
+            wanted = long if CANCELS.search(self.text) else self.expression.only_compared & {*long}
+            tries.insert(0, doubles | {name: whole[name].in_python() for name in wanted})
+        for data in tries[:-1]:
+            with suppress(TypeError, LookupError, ValueError, ArithmeticError):
+                return run(data)
+        return run(tries[-1])
 
     def _of_result(self, result: Any) -> tuple[Values, bool]:
         """Also whether the result is of a type in which a null stays one."""
@@ -205,7 +190,9 @@ class Factor:
         telling = {sizes.argmin(), sizes.argmax(), self.nulls(rows).argmax(), len(rows) - 1}
         shuffled = np.random.default_rng(0).permutation(len(rows))
         some = shuffled[: min(PROBED_ROWS, len(rows) + 1 >> 1)]
-        if repeats(some) and all(repeats([row]) for row in telling):
+        # A statistic may have no effect on these rows, as in x.fillna(x.mean()), yet on new ones.
+        may_be_by_row = self.expression.summarised.isdisjoint(self.table)
+        if may_be_by_row and repeats(some) and all(repeats([row]) for row in telling):
             return Reach.ROW
         return Reach.COLUMN if repeats(shuffled) else Reach.NEIGHBOURS
 

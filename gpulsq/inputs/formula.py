@@ -12,7 +12,8 @@ import numpy as np
 
 from gpulsq.errors import GpulsqError, InputError
 from gpulsq.inputs import coding, table, terms
-from gpulsq.inputs.factors import Expression, Factor, Reach, Values
+from gpulsq.inputs.expression import Expression
+from gpulsq.inputs.factors import Factor, Reach, Values
 from gpulsq.inputs.scope import Variables, callers_variables
 
 
@@ -45,6 +46,9 @@ class _Learner:
         self.values: Values
         self._learn(rows)
         self.reach = factor.reach(rows, self.values, self.state)
+        if self.reach is not Reach.ROW:
+            factor.by_row = False
+            self._learn(rows)
         self.whole: Values | None = self.values if len(rows) == count else None
         if self.reach is Reach.NEIGHBOURS and self.whole is None:
             # A row that does not count is still the row before the next.
@@ -66,7 +70,9 @@ class _Learner:
         return self.values.gaps & self.factor.nulls(rows) if self.learns else self.values.gaps
 
     def narrow(self, rows: np.ndarray, kept: np.ndarray) -> None:
-        if self.learns:
+        # A null changes the type, and so the names, of levels such as those of C(day.dt.month).
+        may_rename = self.factor.by_row and self.values.coded and self.values.gaps.any()
+        if self.learns or may_rename:
             self._learn(rows[kept])
             self.whole = None
         else:
@@ -84,7 +90,8 @@ class _Learner:
         return self.values.at(np.zeros(len(rows), int))._replace(gaps=np.ones(len(rows), bool))
 
     def digest(self) -> bytes | None:
-        return None if self.whole is None else table.digest(self.factor.table)
+        repeatable = self.whole is not None and self.factor.table
+        return table.digest(self.factor.table) if repeatable else None
 
 
 class _Rows:
@@ -262,6 +269,7 @@ def new_rows(recipe: Any, frame: Any) -> np.ndarray:
                 "something else. Use center(x), scale(x), poly(x, p) or bs(x), which remember the "
                 "fit's rows, or compute the term as a column of the frame."
             )
+        factor.by_row = name not in recipe.bound
         found = factor.evaluate(len(frame), recipe.state)
         values[name] = coding.as_in_fit(name, found, recipe.spec, strict=True)
     return coding.design(recipe.spec, values, len(frame))

@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +34,8 @@ def wrap(value: Any, name: str) -> Any:
         return None
     import narwhals as nw
 
+    if (pyarrow := sys.modules.get("pyarrow")) and isinstance(value, pyarrow.RecordBatch):
+        value = pyarrow.Table.from_batches([value])
     try:
         wrapped = nw.from_native(value, allow_series=True, pass_through=True)
     except nw.exceptions.DuplicateError as error:
@@ -63,10 +65,18 @@ def plain(value: Any) -> Plain | None:
         names = None if value.name in (None, "") else (value.name,)
         return Plain(value.to_numpy(), names, value.index)
     if pandas and type(value) is pandas.DataFrame and value.columns.is_unique:
-        kinds = set(value.dtypes)
+        kinds = _types_in(value)
         if len(kinds) == 1 and kinds <= FLOATS:
             return Plain(value.to_numpy(), tuple(value.columns.tolist()), value.index)
     return None
+
+
+def _types_in(frame: Any) -> set[Any]:
+    """Of a pandas frame. Its public `dtypes` takes twice as long as a small solve."""
+    try:
+        return {block.dtype for block in frame._mgr.blocks}
+    except AttributeError:
+        return set(frame.dtypes)
 
 
 def is_frame(wrapped: Any) -> bool:
@@ -125,14 +135,12 @@ def matrix(frame: Any, columns: Sequence[Any], name: str) -> np.ndarray:
 
 def arrays(**given: Any) -> list[Any]:
     """The arguments of a solver, with frames and series as arrays. The first is the design."""
+    if ready := _all_as_stored(given.values()):
+        return ready
     given = {name: own if name == "groups" else unboxed(own) for name, own in given.items()}
     values = list(given.values())
     if not any(map(_may_be_labelled, values)):
         return values
-    ready = list(map(_as_stored, values))
-    indexes = [some.pandas_index for some in ready if some and some.pandas_index is not None]
-    if all(ready) and all(index.equals(indexes[0]) for index in indexes[1:]):
-        return [some and some.values for some in ready]
     wrapped = {name: _wrap_by_position(value, name) for name, value in given.items()}
     if getattr(values[0], "ndim", 2) == 2:  # in a stack, the rows of a frame are problems
         rows = len(values[0]) if hasattr(values[0], "__len__") else None
@@ -145,20 +153,33 @@ def arrays(**given: Any) -> list[Any]:
     ]
 
 
-def _as_stored(value: Any) -> Plain | None:
-    """Like `plain`, for the usual types of numbers, which a library converts rightly by itself."""
-    if value is None or type(value) is np.ndarray:
-        return Plain(value)
+def _all_as_stored(values: Iterable[Any]) -> list[Any] | None:
+    """None unless all hold the usual types of numbers, which their libraries convert rightly."""
     pandas, polars = sys.modules.get("pandas"), sys.modules.get("polars")
-    if pandas and type(value) in (pandas.DataFrame, pandas.Series):
-        types = set(value.dtypes.array) if value.ndim == 2 else {value.dtype}
-        if types <= _IN_DOUBLE or types == {np.dtype("f")}:
-            return Plain(value.to_numpy(), None, value.index)
-    if polars and type(value) in (polars.DataFrame, polars.Series):
-        types = set(value.dtypes) if type(value) is polars.DataFrame else {value.dtype}
-        if types <= {polars.Float64, polars.Int64, polars.Int32} or types == {polars.Float32}:
-            return Plain(value.to_numpy())
-    return None
+    found, index = [], None
+    for value in values:
+        own = type(value)
+        if value is None or (own is np.ndarray and not value.dtype.hasobject):
+            found.append(value)
+            continue
+        if pandas and (own is pandas.DataFrame or own is pandas.Series):
+            types = _types_in(value) if own is pandas.DataFrame else {value.dtype}
+            usual = types <= _IN_DOUBLE or types == {np.dtype("f")}
+            if index is None:
+                index = value.index
+            elif not index.equals(value.index):
+                return None
+        elif polars and (own is polars.DataFrame or own is polars.Series):
+            types = set(value.dtypes) if own is polars.DataFrame else {value.dtype}
+            usual = types <= {polars.Float64, polars.Int64, polars.Int32} or types == {
+                polars.Float32
+            }
+        else:
+            return None
+        if not usual:
+            return None
+        found.append(value.to_numpy())
+    return found
 
 
 def _may_be_labelled(value: Any) -> bool:

@@ -90,4 +90,11 @@ def _callers_scope() -> Mapping[str, Any]:
     frame = inspect.currentframe()
     while frame and frame.f_globals.get("__name__", "").startswith("gpulsq."):
         frame = frame.f_back
-    return ChainMap(dict(frame.f_locals), frame.f_globals) if frame else {}
+    if frame is None:
+        return {}
+    scopes = [dict(frame.f_locals)]
+    # A comprehension's frame holds only those of its function's variables that its code names.
+    while frame.f_back and frame.f_code in frame.f_back.f_code.co_consts:
+        frame = frame.f_back
+        scopes.append(dict(frame.f_locals))
+    return ChainMap(*scopes, frame.f_globals)

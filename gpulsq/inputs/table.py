@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+import narwhals as nw
 import numpy as np
 import pandas as pd
 
@@ -29,6 +30,7 @@ class Held(NamedTuple):
 class Column(NamedTuple):
     kind: Kind
     values: Any  # as `columns.in_pandas` gives them
+    single: bool = False  # whether they were stored as float32
 
     @property
     def held(self) -> Held:
@@ -40,13 +42,18 @@ class Column(NamedTuple):
             return self.values
         return pd.Series(self.values.to_numpy(np.float64, na_value=np.nan), copy=False)
 
+    def in_python(self) -> Any:
+        """Whole numbers as Python's own, which neither round nor overflow."""
+        return self.values.astype(object).where(self.values.notna(), np.nan)
+
     def at(self, rows: np.ndarray) -> "Column":
         return self._replace(values=self.values.iloc[rows].reset_index(drop=True))
 
 
 def column_of(series: Any) -> Column:
+    series = columns.decoded(series)
     kind = columns.kind_of(series)
-    return Column(kind, columns.in_pandas(series, kind))
+    return Column(kind, columns.in_pandas(series, kind), series.dtype == nw.Float32)
 
 
 def read(frame: Any, names: Iterable[str], held: Mapping[str, Held]) -> dict[str, Column]:
@@ -80,7 +87,7 @@ def _hold(column: Column, held: Held, name: str) -> Column:
     if held.kind is Kind.DATE:
         try:
             return Column(held.kind, column.values.astype(held.dtype))
-        except TypeError:
+        except (TypeError, ValueError):
             raise InputTypeError(
                 f"The column {name!r} is of type {column.values.dtype}, but in the fit it was "
                 f"{held.dtype}. Convert it."

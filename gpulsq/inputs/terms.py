@@ -16,11 +16,13 @@ MOST_COLUMNS, MOST_NUMBERS = 5000, 1 << 30
 MOST_PRODUCTS = 1_000_000
 # Each category in a:b:c:... doubles the subsets that it adds. formulaic takes their cube in time.
 MOST_NEW_SUBSETS = 2**8
+COLUMN_ONE = "the column named 1"  # under its own name, the parser merges it with the intercept
 
 
 def parse(text: str, spare: Sequence[Any], intercept: bool) -> tuple[list[Any], list[Any]]:
     """The terms of the left side and of the right. A dot stands for the `spare` columns."""
-    context = {"__formulaic_variables_available__": list(map(str, spare))}
+    names = [COLUMN_ONE if str(name) == "1" else str(name) for name in spare]
+    context = {"__formulaic_variables_available__": names}
     try:
         if any(symbol in text for symbol in "*:^"):
             _count_terms(DefaultFormulaParser().get_ast(text, context=context), len(spare))
@@ -31,6 +33,10 @@ def parse(text: str, spare: Sequence[Any], intercept: bool) -> tuple[list[Any], 
     if not all(isinstance(side, formulaic.SimpleFormula) for side in (left, right)) or not left:
         raise InputError(f"The formula {text!r} must have the form 'y ~ x + z'.")
     assert right is not None
+    if "`1`" in text or any(f.expr == COLUMN_ONE for term in right for f in term.factors):
+        raise InputError(
+            "A formula would take the column named 1 for the intercept. Rename it, or write Q('1')."
+        )
     return list(left), [term for term in right if intercept or str(term) != "1"]
 
 
