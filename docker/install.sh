@@ -1,6 +1,6 @@
 #!/bin/sh
 # Usage: install.sh PREFIX EXTRAS
-# Install this source tree in a new virtual environment, which compiles the CPU kernels.
+# Install this source tree in a new virtual environment, which compiles the kernels.
 set -eu
 prefix=$1
 here=$(cd "$(dirname "$0")" && pwd)

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from threadpoolctl import threadpool_limits
 
 import gpulsq
+from gpulsq.solvers.system import System
 from gpulsq.streaming import exact as exact_route
 from gpulsq.streaming import plain
 from gpulsq.streaming.accumulator import Accumulator
@@ -26,6 +27,7 @@ def plans(monkeypatch):
     """Plain sums even for the chunks that kernels would sum in doubled precision."""
     for name in ("CHECKED_CYCLES", "CHECKED_ROWS", "FREE_COLUMNS", "PLANNED_COLUMNS"):
         monkeypatch.setattr(plain, name, 0)
+    monkeypatch.setattr(System, "card_sum_kernels", lambda self, ones=0: None)
 
 
 def fed(device, A, b, weights=None, cuts=(0, 1, 1, 3, 20), **options):
