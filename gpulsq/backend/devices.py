@@ -77,6 +77,8 @@ def deliver(result: Array, backend: Backend, like: Array) -> Array:
     if not _is_cupy(like):
         return result if backend is CPU else backend.to_host(result)
     home = cuda_backend(like.device.id)
+    if home is backend and _is_cupy(result):
+        return result
     with home.session():
         return home.fetch(result)
 

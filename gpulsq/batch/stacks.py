@@ -60,10 +60,11 @@ def find_answer(problem: Problem) -> Answer:
 def _find_on_card(problem: Problem) -> Answer:
     """There, setting the complete targets apart would take a copy of them."""
     separate_targets_with_gaps(problem)
-    whole, found = System.whole(problem, problem.source), on_card.solve(problem)
+    found = on_card.solve(problem)
     assert found is not None
     if found.all_right is None:
         return found.answer
+    whole = System.whole(problem, problem.source)
     if whole.shape[0] == 1:
         left = whole.with_targets(problem.backend.nonzero(~found.right[0]))
     else:

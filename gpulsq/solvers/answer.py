@@ -48,7 +48,8 @@ class Answer:
     @classmethod
     def from_card(cls, problem: Problem, solved: Solved) -> "Answer":
         """In the kernel's own arrays, since each copy or fill would be a launch."""
-        answer, (members, columns, targets) = cls(problem, 0, 0), solved.x.shape
+        answer, (members, columns, targets) = cls.__new__(cls), solved.x.shape
+        answer.xp, answer.problem = problem.backend.xp, problem
         answer.x, answer.rss, answer.cond = solved.x, solved.rss, solved.cond
         answer.rank, answer.method = solved.rank, solved.method
         xp, nothing = answer.xp, answer.xp.empty((members, 0, columns))

@@ -90,27 +90,29 @@ def add_products(
             break
         # At an edge, a tile repeats a row or a column.
         columns = (max(j - 2 * stride, start), max(j - stride, start), j)
-        i1, i2 = min(i0 + 1, bottom - 1), min(i0 + 2, bottom - 1)
         others = _three(sizes, 0, columns)
-        b0, b1, b2 = _three(row_sizes, 0, (i0, i1, i2))
-        s0, s1 = _anchors(b0, others, sums), _anchors(b1, others, sums)
-        s2 = _anchors(b2, others, sums)
-        for r in range(count):
-            prefetch(wanted + r * row_step)  # memory would otherwise idle until the next block
-            v = _three(entries, r, columns)
-            s0 = _plus_products(s0, lefts[r, i0], v)
-            s1 = _plus_products(s1, lefts[r, i1], v)
-            s2 = _plus_products(s2, lefts[r, i2], v)
-        packs -= 1
-        wanted += pack_step * (packs > 0)
-        s0 = _combined(_three(out, i0, columns), s0, b0, others, adding)
-        s1 = _combined(_three(out, i1, columns), s1, b1, others, adding)
-        s2 = _combined(_three(out, i2, columns), s2, b2, others, adding)
-        j0, j1, j2 = columns
-        out[i0, j0], out[i0, j1], out[i0, j2] = s0
-        out[i1, j0], out[i1, j1], out[i1, j2] = s1
-        out[i2, j0], out[i2, j1], out[i2, j2] = s2
-        i0 += 3 * turns(sums)
+        # A lone thread runs down the strip. Several take one tile each, and so stay in step.
+        for _ in range((min(bottom, j + stride) - i0 + 2) // 3 if turns(sums) == 1 else 1):
+            i1, i2 = min(i0 + 1, bottom - 1), min(i0 + 2, bottom - 1)
+            b0, b1, b2 = _three(row_sizes, 0, (i0, i1, i2))
+            s0, s1 = _anchors(b0, others, sums), _anchors(b1, others, sums)
+            s2 = _anchors(b2, others, sums)
+            for r in range(count):
+                prefetch(wanted + r * row_step)  # memory would otherwise idle until the next block
+                v = _three(entries, r, columns)
+                s0 = _plus_products(s0, lefts[r, i0], v)
+                s1 = _plus_products(s1, lefts[r, i1], v)
+                s2 = _plus_products(s2, lefts[r, i2], v)
+            packs -= 1
+            wanted += pack_step * (packs > 0)
+            s0 = _combined(_three(out, i0, columns), s0, b0, others, adding)
+            s1 = _combined(_three(out, i1, columns), s1, b1, others, adding)
+            s2 = _combined(_three(out, i2, columns), s2, b2, others, adding)
+            j0, j1, j2 = columns
+            out[i0, j0], out[i0, j1], out[i0, j2] = s0
+            out[i1, j0], out[i1, j1], out[i1, j2] = s1
+            out[i2, j0], out[i2, j1], out[i2, j2] = s2
+            i0 += 3 * turns(sums)
     together(sums)
 
 
