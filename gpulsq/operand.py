@@ -100,7 +100,8 @@ class Operand:
         block = (self._slice if self.flat else self._gather)(members, rows, columns)
         if for_kernel and self.backend.is_readable(block):
             return block
-        return self.backend.load(block, self.dtype)
+        single = for_kernel and block.dtype.char == "f"  # as it would be, had it been readable
+        return self.backend.load(block, np.dtype(np.float32) if single else self.dtype)
 
     def _slice(self, members: Index, rows: Index, columns: Index) -> Array:
         if not isinstance(rows, slice):

@@ -93,6 +93,8 @@ class Problem:
     values.
     """
 
+    _has_zero_weight: bool | None = None  # until the weights are checked
+
     def __init__(
         self,
         a: Any,
@@ -133,7 +135,8 @@ class Problem:
         nothing_to_do = self.backend is CPU and weights is None and type(a) is np.ndarray
         with nullcontext() if nothing_to_do else self.backend.session(self.order):
             self._placed = {name: self.backend.place(view) for name, view in aligned.items()}
-            self.may_lack_rows = self._least_weight() == 0 or options.missing == "drop"
+            if self.backend is CPU:
+                self.check_weights()
         designs = [view for name, view in self._placed.items() if name != "b"]
         axes = range(len(self.axes))
         self._arrange(
@@ -221,6 +224,19 @@ class Problem:
             if blocks[0].size <= most:
                 break
         return blocks
+
+    def check_weights(self) -> None:
+        """Refuse a negative weight. On a card looking is a wait, so it is left to array code.
+
+        A kernel vouches for nothing that a negative weight touches.
+        """
+        if self._has_zero_weight is None:
+            self._has_zero_weight = self._least_weight() == 0
+
+    @property
+    def may_lack_rows(self) -> bool:
+        self.check_weights()
+        return self._has_zero_weight or self.options.missing == "drop"
 
     def _least_weight(self) -> float:
         """Ignoring NaN, and no more than 1. A negative one is refused."""

@@ -119,6 +119,17 @@ def rounding_of_sums(rows: int, columns: int, doubled: bool) -> float:
     return max(1.0, rows / block / 256)
 
 
+def cross_share(rows: int, columns: int, doubled: bool) -> float:
+    """How much of `rounding_of_sums` A'b may have, which is less for a short sum.
+
+    A run of equal terms errs by a quarter of a roundoff for each, and so do the runs' sums.
+    """
+    if doubled:
+        return RESIDUAL_ROUNDING / GRAM_ROUNDING
+    block = block_rows(columns)
+    return min(1.0, (block + rows / block) / 256)
+
+
 def dependence_noise(spread: Any, misfit: Any, whole: Any) -> Any:
     """Four standard errors of a coefficient in a null vector of norm `whole`."""
     return 4 * spread * (misfit + RESIDUAL_ROUNDING * whole)
@@ -126,12 +137,12 @@ def dependence_noise(spread: Any, misfit: Any, whole: Any) -> Any:
 
 def step_error(gain: Any, step: Any, residual: Any) -> Any:
     """The error in x after a step of norm `step` from the normal equations of `residual`."""
-    return gain * (step * GRAM_ROUNDING + residual * RESIDUAL_ROUNDING)
+    return gain * (step + residual) * GRAM_ROUNDING
 
 
 def pass_noise(gain: Any, size: Any, b_norm: Any, residual: Any) -> Any:
     """The error in an x of norm `size` from the rounding in one double-precision refinement."""
-    return (gain**0.5 * (b_norm + size) + gain * residual) * RESIDUAL_ROUNDING
+    return gain**0.5 * (b_norm + size) * RESIDUAL_ROUNDING + gain * residual * GRAM_ROUNDING
 
 
 def rss_error(step: Any, fitted_step: Any, residual: Any) -> Any:

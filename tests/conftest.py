@@ -10,6 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from gpulsq.backend import cpu, devices
+from gpulsq.backend.kernels.gpu import startup
 from tests import emulator as emulation
 
 settings.register_profile(
@@ -71,12 +72,14 @@ def _host_input_stays_on_the_cpu(monkeypatch):
 
 
 @pytest.fixture
-def emulator():
+def emulator(monkeypatch):
     """Two fresh emulated cards under CuPy. Yields their counters and settings: see `Machine`."""
     if WHY_NO_EMULATOR:
         pytest.skip(f"runs only on the emulator: {WHY_NO_EMULATOR}")
     machine = emulation.install()
     machine.reset()
+    # Each test has a new card. Its self-test would be slow, and would show in the counters.
+    monkeypatch.setattr(startup, "require_right", lambda xp, launcher: None)
     _forget_cuda()
     yield machine
     machine.reset()

@@ -109,3 +109,16 @@ def test_a_large_job_fills_the_card(emulator, build):
     assert heavy
     for launch in heavy:
         assert launch.grid is None or np.prod(launch.grid) * np.prod(launch.block) >= 4 * 132 * 32
+
+
+def test_weights_cost_no_launch_and_no_wait(emulator):
+    plain = counts.tall(100, 5)
+    weighted = plain._replace(
+        run=lambda A, b, weights: gpulsq.solve(A, b, weights=weights).x,
+        arrays=(*plain.arrays, np.full(100, 3.0)),
+    )
+    assert assert_within(emulator, weighted, counts.TINY)[:2] == (2, 1)
+
+
+def test_a_long_member_that_needs_doubled_precision_is_the_only_one_read_again(emulator):
+    assert_within(emulator, counts.stack(20, 3000, 4, singular=1), counts.STACK)

@@ -1,6 +1,7 @@
 """The GPU's kernels: that they answer by themselves, at every edge of their teams and trees."""
 
 import functools
+import gc
 from fractions import Fraction
 
 import numpy as np
@@ -304,3 +305,23 @@ def test_a_checksum_notices_any_change(cuda):
     assert found[0, 0] == found[1, 0]
     assert len(set(found[1:, 0])) == 4
     assert_array_equal(found[:, 1], [0, 0, 0, 0, 3])
+
+
+def test_a_solve_keeps_nothing_on_the_card(emulator, cuda):
+    gc.disable()
+    try:
+        held = []
+        for _ in range(3):
+            gpulsq.solve(cuda.put(gaussian((2000, 4))), cuda.put(gaussian((2000,), seed=1)))
+            held.append(emulator.card.used)
+    finally:
+        gc.enable()
+    assert held == [0, 0, 0]
+
+
+def test_float32_from_the_host_gives_the_same_bits_whatever_is_free(emulator):
+    A, b = gaussian((9000, 8), "float32"), gaussian((9000,), seed=1)
+    emulator.set_memory(total=8 << 20)
+    resident = gpulsq.solve(A, b, device="cuda").x
+    emulator.set_memory(free=2 << 20)
+    assert_array_equal(gpulsq.solve(A, b, device="cuda").x, resident)

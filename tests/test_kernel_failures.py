@@ -10,9 +10,27 @@ import gpulsq
 from gpulsq.backend import cpu
 from gpulsq.backend.kernels import build, levels, library
 from gpulsq.backend.kernels import cpu as cpu_kernels
+from gpulsq.backend.kernels.gpu import startup
+from gpulsq.backend.kernels.gpu.startup import require_right
 from tests.problems import gaussian
 
 A, B = gaussian((300, 4)), gaussian((300,), seed=1)
+
+
+@pytest.fixture
+def self_test(emulator, monkeypatch):
+    """Which the `emulator` fixture leaves out."""
+    monkeypatch.setattr(startup, "require_right", require_right)
+
+
+@pytest.mark.parametrize("order", ["forward", "shuffled"])
+def test_the_kernels_pass_their_self_test_in_teams_of_several_sizes(
+    emulator, cuda, self_test, order
+):
+    emulator.order = order
+    gpulsq.solve(cuda.put(A), cuda.put(B))
+    assert len({launch.block for launch in emulator.history if launch.name == "solve"}) > 1
+    assert {"sum_chunks", "solve_targets", "sum_scores", "find_edges"} <= set(emulator.calls)
 
 
 def assert_one_warning_and_right_answers(put, get, says):
@@ -22,7 +40,7 @@ def assert_one_warning_and_right_answers(put, get, says):
     assert_allclose([get(x) for x in found], [np.linalg.lstsq(A, B)[0]] * 2, rtol=1e-11)
 
 
-def test_ptx_that_computes_wrongly(emulator, cuda, monkeypatch):
+def test_ptx_that_computes_wrongly(emulator, cuda, self_test, monkeypatch):
     wrong = library.code_for(levels.GPU).replace(b"sqrt.rn.f64", b"abs.f64")
     monkeypatch.setattr(library, "code_for", lambda level: wrong)
     assert_one_warning_and_right_answers(cuda.put, cuda.get, "on cuda:0 .*wrong answer")
@@ -39,7 +57,7 @@ def test_a_driver_that_refuses_the_ptx(emulator, cuda, monkeypatch):
     assert_one_warning_and_right_answers(cuda.put, cuda.get, "UNSUPPORTED_PTX_VERSION")
 
 
-def test_running_out_of_memory_at_first_does_not_turn_the_kernels_off(emulator, cuda):
+def test_running_out_of_memory_at_first_does_not_turn_the_kernels_off(emulator, cuda, self_test):
     a, b = cuda.put(A), cuda.put(B)
     emulator.set_memory(free=a.nbytes + b.nbytes + 1000)
     with pytest.raises(gpulsq.DeviceError, match="ran out of memory"):

@@ -79,3 +79,15 @@ def test_a_kappa_of_20_keeps_the_promise(cuda):
     x = np.array([1.0, 2.0, 3.0])
     A, b = np.tile(rows, (ROWS // 4, 1)), np.tile(rows @ x, ROWS // 4)
     assert_allclose(cuda.get(gpulsq.solve(cuda.put(A), cuda.put(b)).x), x, rtol=1e-11)
+
+
+@pytest.mark.parametrize(("rows", "targets"), [(512, 200), (1024, 200), (16_384, 20)])
+def test_targets_that_are_constant_in_two_halves_and_nearly_cancel(device, rows, targets):
+    """Within a half, every term of A'b rounds the same way."""
+    if device.emulator:
+        device.emulator.chain_sums = True
+    first = np.random.default_rng(0).uniform(0.1, 1, targets)
+    second = -first * (1 - 2.1e-4)
+    b = np.stack([first, second]).repeat(rows // 2, axis=0)
+    x = device.get(gpulsq.solve(device.put(np.ones((rows, 1))), device.put(b)).x)
+    assert np.abs(x[0] / ((first + second) / 2) - 1).max() <= 1e-11

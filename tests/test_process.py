@@ -59,7 +59,7 @@ def bare_copy(folder):
     """The package as a checkout has it, with a compiler that hands over the built code at once."""
     package = folder / "gpulsq"
     shutil.copytree(library.BUILT.parents[2], package, ignore=lambda *_: ["__pycache__", "built"])
-    (folder / "code.o").write_bytes(library._machine_code(levels.of_this_cpu()))
+    library.write_whole(folder / "code.o", library.code_for(levels.of_this_cpu()))
     (package / "backend" / "kernels" / "machine_code.py").write_text(
         "import shutil, sys; shutil.copy('code.o', sys.argv[1]); print('compiled', flush=True)"
     )

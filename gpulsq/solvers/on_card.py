@@ -13,7 +13,7 @@ from gpulsq.solvers.answer import Answer
 
 WHOLE_MEMBERS = RowSets()
 # Groups and windows read their rows in any order, so all must be on the card: this many tiles.
-TILES_AT_ONCE = 8
+TILES_AT_ONCE = 2
 LEAST_ROWS_AT_ONCE = 4096  # where there are many targets too
 
 

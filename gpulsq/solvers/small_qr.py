@@ -44,7 +44,8 @@ def solve(a: Array, b: Array, options: Options) -> Solution | None:
     outside = triangle[columns:, columns:].T
     rss, size = np.vecdot(outside, outside), np.sqrt(np.vecdot(scaled_x.T, scaled_x.T))
     accuracy = accuracy_of(a.dtype, b.dtype, columns, options)
-    error = REFLECTION_ROUNDING * thresholds.pass_noise(gain, size, norms[columns:], np.sqrt(rss))
+    error = REFLECTION_ROUNDING * thresholds.pass_noise(gain, size, norms[columns:], 0.0)
+    error += 2 * thresholds.step_error(gain, 0.0, np.sqrt(rss))
     sound = gain <= thresholds.PLAIN_RESIDUAL_GROWTH**2 and gain * accuracy.cutoff**2 < 1
     if not (sound and (error <= accuracy.tolerance * size).all()):
         return None

@@ -66,6 +66,7 @@ class System:
     @classmethod
     def whole(cls, problem: Problem, source: Source, **fields: Any) -> "System":
         members, _, _, targets = source.shape
+        problem.check_weights()
         fields.setdefault("masked", source is problem.source and problem.may_lack_rows)
         return cls(problem, source, slice(0, members), slice(0, targets), **fields)
 

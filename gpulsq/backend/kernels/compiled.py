@@ -29,7 +29,7 @@ from gpulsq.backend.kernels.solving import (
 )
 from gpulsq.backend.kernels.summing import DEALT_WIDTH, spaces_alone, sum_alone, sum_chosen
 from gpulsq.backend.protocol import Limits
-from gpulsq.thresholds import BLOCK_ROWS, rounding_of_sums, targets_in_run
+from gpulsq.thresholds import BLOCK_ROWS, targets_in_run
 
 
 def solve_alone(arguments: int) -> int:
@@ -49,19 +49,14 @@ def solve_alone(arguments: int) -> int:
             if plain:
                 both = (alone.plain, lanes.plain)
                 rows = sum_alone(inputs, d, k, limits, spaces, (None, None), both)
-                rounding = rounding_of_sums(rows, d, False)
-                gain = solve_sums(
-                    alone.plain, None, d, k, UNCOUNTED, rounding, limits, alone, results
-                )
+                gain = solve_sums(alone.plain, None, d, k, UNCOUNTED, rows, limits, alone, results)
                 right = any_lane(store(alone.plain, d, k, gain, RIGHT, False, alone, results))
                 plain = any_lane(gain == gain)
             if not right:
                 spares, pair = (alone.spare, lanes.spare), (alone.doubled, lanes.doubled)
-                rounding = rounding_of_sums(
-                    sum_alone(inputs, d, k, limits, spaces, spares, pair), d, True
-                )
+                rows = sum_alone(inputs, d, k, limits, spaces, spares, pair)
                 right = any_lane(
-                    solve_doubled(d, k, UNCOUNTED, rounding, tried, limits, alone, results)
+                    solve_doubled(d, k, UNCOUNTED, rows, tried, limits, alone, results)
                 )
             all_right = all_right and right
         view(everything.facts, alone.chosen, alone.rows)[ALL_RIGHT, 0] = 1.0 * all_right
@@ -86,9 +81,7 @@ def solve_side_by_side(arguments: int) -> int:
             for lane in range(LANES):
                 space.chosen[lane] = queue[min(lane, waiting - 1)]
             sum_chosen(inputs, 0, d, k, limits, space, space.spare, space.doubled)
-            solve_doubled(
-                d, k, UNCOUNTED, rounding_of_sums(n, d, True), limits.plain, limits, space, results
-            )
+            solve_doubled(d, k, UNCOUNTED, n, limits.plain, limits, space, results)
             waiting = max(waiting - LANES, 0)
             for at in range(waiting):
                 queue[at] = queue[at + LANES]
@@ -102,9 +95,7 @@ def _solve_plain(
     """1 for the members that are right. A close fit has its rss from the rows."""
     n, sums, work, rows = inputs[0].rows, space.plain, space.work, space.rows
     sum_chosen(inputs, 0, d, k, limits, space, None, sums)
-    gain = solve_sums(
-        sums, None, d, k, UNCOUNTED, rounding_of_sums(n, d, False), limits, space, results
-    )
+    gain = solve_sums(sums, None, d, k, UNCOUNTED, n, limits, space, results)
     close = False
     for j in range(d, d + k):
         close = close or any_lane(work[VERDICTS, j] == X_RIGHT)
@@ -126,7 +117,7 @@ def solve_from_sums(arguments: int) -> int:
     (scratch, limits, (highs, lows, notes)), results = start(arguments), results_at(arguments, 5)
     d, k, noted = results.x.rows, results.x.columns, given.doubles(notes.address)
     rows = int(noted[0]) // (LANES if d + k <= DEALT_WIDTH else 1)
-    rounding, again = rounding_of_sums(rows, d, limits.doubled), noted[1] != 0.0
+    again = noted[1] != 0.0
     space = space_alone(scratch.address, d, d + k)
     if lacking(scratch, space.end):
         return lacking(scratch, space.end)
@@ -138,8 +129,8 @@ def solve_from_sums(arguments: int) -> int:
         if limits.doubled:
             clear(low, d + 1, d + k)
             copy_columns(view(lows, space.chosen, low), 0, d + 1, d + k, low, 0)
-            solve_doubled(d, k, UNCOUNTED, rounding, again, limits, space, results)
+            solve_doubled(d, k, UNCOUNTED, rows, again, limits, space, results)
         else:
-            gain = solve_sums(found, None, d, k, UNCOUNTED, rounding, limits, space, results)
+            gain = solve_sums(found, None, d, k, UNCOUNTED, rows, limits, space, results)
             store(found, d, k, gain, RIGHT, False, space, results)
     return 0

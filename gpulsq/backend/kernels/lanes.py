@@ -305,6 +305,7 @@ def lane_of(typing: Any, pack: Any, lane: Any) -> Any:
 
 for _function in (
     thresholds.block_rows,
+    thresholds.cross_share,
     thresholds.dependence_noise,
     thresholds.rounding_of_sums,
     thresholds.rss_error,

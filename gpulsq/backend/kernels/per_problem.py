@@ -88,14 +88,14 @@ def load_rows(
     await_copies(rows)
     entries = across(mine)
     for r in range(turn(rows), count, turns(rows)):
-        weight = mine[r, d + k] if limits.weighted else presence(a, first + r)
+        weight = given = mine[r, d + k] if limits.weighted else presence(a, first + r)
         if limits.drop:
             gaps = 0.0
             for j in range(0, d + k, step(mine)):
                 gaps = select(entries[r, j] == entries[r, j], gaps, 1.0)
             weight = select((summed(gaps, mine) == 0.0) & (weight == weight), weight, 0.0)
         if limits.drop or limits.weighted:
-            weight = select(weight < 0.0, math.nan, weight)
+            weight = select(given < 0.0, math.nan, weight)
             scale = math.sqrt(weight) if times_roots and limits.weighted else 1.0
             for j in range(0, d + k, step(mine)):
                 entries[r, j] = select(weight == 0.0, 0.0, entries[r, j] * scale)
@@ -297,17 +297,14 @@ def judge(
     d: int,
     k: int,
     gain: Number,
-    b_magnitude: float,
-    each_entry: bool,
-    rounding: float,
+    rows: int,
+    doubled: bool,
     limits: Limits,
     work: Matrix,
 ) -> None:
-    """Give each target its verdict.
-
-    `rounding` is the size of the errors in the sums, over those of double precision.
-    A `b_magnitude` of zero says that a b'Wb of zero is no underflow.
-    """
+    """Give each target its verdict, from running sums over this many `rows`."""
+    rounding = thresholds.rounding_of_sums(rows, d, doubled)
+    cross_share = thresholds.cross_share(rows, d, doubled)
     entries, notes = across(sums), across(work)
     for j in range(d, d + k, step(sums)):
         size, least = 0.0, math.inf
@@ -316,15 +313,16 @@ def judge(
             size, least = size + term, select((term < least) & (term > 0.0), term, least)
         square, size = notes[SQUARES, j], math.sqrt(size)
         norm, wanted = math.sqrt(square), size
-        if each_entry:
+        if doubled and limits.each_entry:
             floor = size * thresholds.SMALLEST_ENTRY_SHARE
             wanted = select(least <= size * size, math.sqrt(least), size)
             wanted = select(wanted < floor, floor, wanted)
         floor = norm * thresholds.UNIT_ROUNDOFF
         wanted = select(wanted < floor, floor, wanted) * limits.tolerance
         in_range = (square >= thresholds.SMALLEST_SQUARE) & (square <= thresholds.LARGEST_SQUARE)
-        in_range = in_range | (square + b_magnitude == 0.0)
-        x_right = in_range & (step_error(gain, size, norm) * rounding <= wanted)
+        if doubled:  # there a b'Wb of zero is no underflow
+            in_range = in_range | (square == 0.0)
+        x_right = in_range & (step_error(gain, size, norm * cross_share) * rounding <= wanted)
         rss, error = high(entries[d, j]), rss_error(size, size, norm) * rounding
         rss_right = error <= rss * limits.rss_tolerance
         # What is left of a cancellation, within its own error, is an exact fit.

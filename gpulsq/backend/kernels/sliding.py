@@ -18,7 +18,7 @@ from gpulsq.backend.kernels.solving import (
 )
 from gpulsq.backend.kernels.tiles import factor
 from gpulsq.backend.protocol import Limits
-from gpulsq.thresholds import BLOCK_ROWS, rounding_of_sums
+from gpulsq.thresholds import BLOCK_ROWS
 
 
 def solve_windows(arguments: int) -> int:
@@ -89,9 +89,9 @@ def _solve_window(
         for i in range(d + 1):
             for j in range(max(i - 4, 0), d + k):
                 total[i, j] = high(parts[0][i, j]) + high(parts[1][i, j]) if j >= i else 0.0
-        gain = solve_sums(total, None, d, k, UNCOUNTED, 1.0, limits, space, results)
+        gain = solve_sums(total, None, d, k, UNCOUNTED, 1, limits, space, results)
         if all_lanes(store(total, d, k, gain, RIGHT, False, space, results)):
             return True
     _join(parts, d, k, space.doubled)
-    rounding = rounding_of_sums(rows * BLOCK_ROWS // 2, d, True)
-    return all_lanes(solve_doubled(d, k, UNCOUNTED, rounding, limits.plain, limits, space, results))
+    rows = rows * BLOCK_ROWS // 2  # each was added to the sums by itself
+    return all_lanes(solve_doubled(d, k, UNCOUNTED, rows, limits.plain, limits, space, results))

@@ -92,7 +92,7 @@ def solve_sums(
     d: int,
     k: int,
     count: Number,
-    rounding: float,
+    rows: int,
     limits: Limits,
     space: Space,
     results: Results,
@@ -100,6 +100,7 @@ def solve_sums(
     """All but `store`. Returns the gain, or NaN if A is in doubt.
 
     `spare` is None in double precision. `count` is the number of rows that exist, or UNCOUNTED.
+    The sums round as much as a running sum over `rows` does.
     """
     work, chosen = space.work, space.chosen
     facts, squares = view(results.facts, chosen, work), view(results.squares, chosen, work)
@@ -127,21 +128,21 @@ def solve_sums(
     if limits.method == _NORMAL:
         gain = select((rank == d) & (gain <= thresholds.NORMAL_GAIN_LIMIT), gain, math.nan)
     facts[GAIN, 0] = gain
+    rounding = thresholds.rounding_of_sums(rows, d, spare is not None)
     gain = select(gain * rounding * thresholds.GRAM_ROUNDING <= limits.tolerance, gain, math.nan)
-    b_magnitude, each_entry = (1.0, False) if spare is None else (0.0, limits.each_entry)
-    judge(sums, d, k, gain, b_magnitude, each_entry, rounding, limits, work)
+    judge(sums, d, k, gain, rows, spare is not None, limits, work)
     return gain
 
 
 @jitted
 def solve_more_targets(
-    sums: Matrix, d: int, k: int, gain: Number, rounding: float, limits: Limits, work: Matrix
+    sums: Matrix, d: int, k: int, gain: Number, rows: int, limits: Limits, work: Matrix
 ) -> None:
     """After `solve_sums` in double precision, for sums of other targets in place of its own."""
     note_target_squares(sums, d, k, work)
     factor_rows(sums, 0, d, d, d + k, d, work)
     substitute(sums, d, k, limits)
-    judge(sums, d, k, gain, 1.0, False, rounding, limits, work)
+    judge(sums, d, k, gain, rows, False, limits, work)
 
 
 @jitted
@@ -224,14 +225,14 @@ def solve_doubled(
     d: int,
     k: int,
     count: Number,
-    rounding: float,
+    rows: int,
     again: bool,
     limits: Limits,
     space: Space,
     results: Results,
 ) -> Number:
     """From `space.doubled`. Returns where all targets are right."""
-    gain = solve_sums(space.doubled, space.spare, d, k, count, rounding, limits, space, results)
+    gain = solve_sums(space.doubled, space.spare, d, k, count, rows, limits, space, results)
     # Here an rss is as good as a pass over the rows would give, which is not all its digits.
     least_verdict = RIGHT if limits.tolerance < thresholds.UNIT_ROUNDOFF else X_RIGHT
     return store(space.doubled, d, k, gain, least_verdict, again, space, results)

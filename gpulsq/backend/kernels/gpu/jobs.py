@@ -101,6 +101,13 @@ class Outputs(NamedTuple):
     squares: Strided
 
 
+class Unless(NamedTuple):
+    """What spares a retry its work. By default nothing does."""
+
+    retry: int = 0  # a flag, without which there is nothing to do
+    all_right: int = 0  # a byte for each tree, with which that tree is not needed
+
+
 class SumChunks(NamedTuple):
     """Fills chunks of a tree's first level, from rows that start at chunk `first_chunk`."""
 
@@ -110,7 +117,7 @@ class SumChunks(NamedTuple):
     tree: Tree
     first_chunk: int
     chunks: int
-    only_if: int  # the address of a flag without which there is nothing to do
+    unless: Unless
 
 
 class AddUp(NamedTuple):
@@ -124,7 +131,7 @@ class AddUp(NamedTuple):
     nodes: int
     fan: int
     entries: int
-    only_if: int
+    unless: Unless
 
 
 class Solve(NamedTuple):
@@ -149,6 +156,7 @@ class SolveTargets(NamedTuple):
     cross_parts: int
     squares: Strided  # b'b
     squares_parts: int
+    chain: int  # the most terms that a part of A'b may have been summed from in one chain
 
 
 class SumColumns(NamedTuple):

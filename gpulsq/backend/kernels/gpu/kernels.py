@@ -11,7 +11,7 @@ from gpulsq.backend.kernels.gpu.jobs import LEFT_OVER, RETRY, WARP
 from gpulsq.backend.kernels.gpu.launching import Launcher, address, strided
 from gpulsq.backend.kernels.gpu.plan import Needs
 from gpulsq.backend.kernels.gpu.solver import Solver
-from gpulsq.backend.kernels.gpu.trees import TreeOfSums, batch_of
+from gpulsq.backend.kernels.gpu.trees import ALWAYS, TreeOfSums, batch_of
 from gpulsq.backend.protocol import (
     Array,
     Limits,
@@ -128,7 +128,9 @@ class GpuKernels:
             self._xp, self._launcher, plan.to_one_node(shape._replace(entries=entries)), False
         )
         team = plan.team_for(needs, shape.trees * shape.chunks, self._card)
-        job = job_of(jobs.SumChunks(batch, limits, team.offsets, sums.tree, 0, shape.chunks, 0))
+        job = job_of(
+            jobs.SumChunks(batch, limits, team.offsets, sums.tree, 0, shape.chunks, ALWAYS)
+        )
         self._launcher.in_teams(job, team, batch.problems * shape.chunks, k)
         sums.add_up(doubled=False)
         return sums.roots().reshape(batch.problems, k, entries)

@@ -19,7 +19,7 @@ from gpulsq.backend.kernels.outputs import WORK_ROWS
 from gpulsq.backend.protocol import Limits
 from gpulsq.thresholds import BLOCK_ROWS
 
-WARP_BYTES = 27 << 10  # so that shared memory holds as many warps as the registers do
+RESERVED_BYTES = 1 << 10  # of shared memory, by the driver, for each block
 WAVES = 4  # so that the last, partly filled round of warps is a small share of the time
 # A team sums this many rows sooner than a tree can be launched, and more than the second never.
 SHORT_ROWS, LONGEST_CHUNK = 1024, 4096
@@ -37,6 +37,11 @@ class Card(NamedTuple):
     multiprocessors: int
     shared_bytes: int  # the most that a block may have
     workspace: int  # doubles that a tree may take
+
+    @property
+    def warp_bytes(self) -> int:
+        """With this much each, shared memory holds as many warps as the registers do."""
+        return self.shared_bytes // RESIDENT_WARPS - RESERVED_BYTES
 
     @property
     def warps(self) -> int:
@@ -108,9 +113,9 @@ def team_for(needs: Needs, tasks: int, card: Card, least_in_warp: int = 1) -> Te
     while lanes < WARP:
         team = team_of(needs, lanes)
         if team.in_warp <= least_in_warp:
-            if team.warp_bytes <= 2 * WARP_BYTES:
+            if team.warp_bytes <= 2 * card.warp_bytes:
                 break
-        elif team.warp_bytes <= WARP_BYTES and 2 * lanes * tasks > WARP * card.warps:
+        elif team.warp_bytes <= card.warp_bytes and 2 * lanes * tasks > WARP * card.warps:
             break
         lanes *= 2
     return team_of(needs, lanes)

@@ -7,7 +7,13 @@ from gpulsq.backend.kernels.gpu import jobs, plan
 from gpulsq.backend.kernels.gpu.jobs import LEFT_OVER, RETRY, WARP, Outputs, Solve, Tree
 from gpulsq.backend.kernels.gpu.launching import Launcher, address, strided
 from gpulsq.backend.kernels.gpu.plan import Needs
-from gpulsq.backend.kernels.gpu.trees import TreeOfSums, batch_of, in_few_parts, members_in_sector
+from gpulsq.backend.kernels.gpu.trees import (
+    ALWAYS,
+    TreeOfSums,
+    batch_of,
+    in_few_parts,
+    members_in_sector,
+)
 from gpulsq.backend.protocol import Array, Limits, Solved, Tile, Workload
 
 MANY_TARGETS = 64  # from here A'b is most of the work, which cuBLAS does on tensor cores
@@ -21,10 +27,8 @@ class Solver:
         _, rows, self.columns, self.targets = workload.shape
         self.is_streamed = workload.rows_at_once < rows
         # Streamed rows are all in the tree, so solving reads none of them.
-        self.tile = workload.read(slice(0, 0 if self.is_streamed else rows))
-        self.workload = (
-            workload if self.is_streamed else workload._replace(read=lambda _: self.tile)
-        )
+        self.tile = tile = workload.read(slice(0, 0 if self.is_streamed else rows))
+        self.workload = workload if self.is_streamed else workload._replace(read=lambda _: tile)
         self.longest = workload.sets.longest or rows
         needs = Needs.of("solve", self.columns, self.targets, self.longest, limits)
         self.run_targets = plan.run_of_targets(needs, self.card)
@@ -88,9 +92,9 @@ class Solver:
         levels = 2 if workload.sets.edges is None else 3
         return plan.with_levels(tree, levels, -(-self.longest // tree.chunk_rows))
 
-    def _fill(self, sums: TreeOfSums, limits: Limits, only_if: int = 0) -> None:
+    def _fill(self, sums: TreeOfSums, limits: Limits, unless: jobs.Unless = ALWAYS) -> None:
         if sums.tree.levels:
-            sums.fill(self.workload, self._needs("sum", limits), limits, only_if)
+            sums.fill(self.workload, self._needs("sum", limits), limits, unless)
 
     def _job(self, sums: TreeOfSums, limits: Limits, team: plan.Team, again: bool) -> Solve:
         arrays = {name: strided(array) for name, array in self.results.items()}
@@ -118,7 +122,10 @@ class Solver:
         if again and self.is_streamed and not self.flags.get()[RETRY]:
             return  # a wait costs less than a second upload
         limits = self.limits._replace(plain=False)
-        self._fill(sums, limits, (address(self.flags) + 8 * RETRY) * again)
+        # Groups share their member's tree, so one that is right does not spare it.
+        all_right = address(self.results["all_right"]) if self.batch.spans == 1 else 0
+        unless = jobs.Unless(address(self.flags) + 8 * RETRY, all_right)
+        self._fill(sums, limits, unless if again else ALWAYS)
         self._solve(sums, limits, again)
 
     def _suits_cublas(self) -> bool:
@@ -150,6 +157,7 @@ class Solver:
             len(cross),
             strided(squares),
             len(squares),
+            min(rows, products.SHORT_RUN),
         )
         at_once = self.card.multiprocessors * max(self.card.shared_bytes // team.warp_bytes, 1)
         launcher.in_teams(job, team, min(self.batch.runs, at_once, self.card.warps))

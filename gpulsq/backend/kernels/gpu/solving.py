@@ -40,7 +40,7 @@ from gpulsq.backend.kernels.solving import (
     store,
 )
 from gpulsq.result import Method
-from gpulsq.thresholds import rounding_of_sums
+from gpulsq.thresholds import BLOCK_ROWS
 
 _NONE = float(Method.NONE)
 
@@ -133,27 +133,23 @@ def _attempt(
     rows = sum_span(job.batch, job.tree, job.offsets, problem, run, limits, space, left, sums)
     count = as_scalar(high(sums[d + 2, COUNT]))
     too_few = count < job.least_rows
-    finite = too_few and _is_finite(sums, d, k)
+    # Only a solution vouches for tallies in double precision, and such a problem has none.
+    vouched = too_few and _is_finite(sums, d, k) and (left is not None or not limits.whiten)
     if limits.whiten:
         _store_tallies(sums, d, job.tallies, written, run)
-    results, rounding = (
-        _results(job.outputs, written, run),
-        rounding_of_sums(rows, d, left is not None),
-    )
+    results = _results(job.outputs, written, run)
     if left is None:
-        gain = solve_sums(space.plain, None, d, k, count, rounding, limits, space, results)
+        gain = solve_sums(space.plain, None, d, k, count, rows, limits, space, results)
         right = store(space.plain, d, k, gain, RIGHT, False, space, results)
     else:
-        right = solve_doubled(
-            d, k, count, rounding, job.again or limits.plain, limits, space, results
-        )
+        right = solve_doubled(d, k, count, rows, job.again or limits.plain, limits, space, results)
         if limits.whiten:
             _put_zero_columns_last(sums, d, results)
     together(sums)
     if too_few:  # it has no answer, but a bad entry in its rows is still the host's to report
-        _forget(results, d, k, limits.whiten, finite)
+        _forget(results, d, k, limits.whiten, vouched)
     together(sums)
-    return finite if too_few else as_scalar(right)
+    return vouched if too_few else as_scalar(right)
 
 
 def solve(job: Solve) -> None:
@@ -188,9 +184,9 @@ def solve_targets(given: SolveTargets) -> None:
     space, limits, design = cleared_space(job.offsets), job.limits, Run(0, 0, 0)
     sums = space.plain
     rows = sum_span(job.batch, job.tree, job.offsets, 0, design, limits, space, None, sums)
-    rounding = rounding_of_sums(rows, d, False)
+    rows = max(rows, given.chain * BLOCK_ROWS)
     results = _results(job.outputs, 0 if gpu.block() == 0 else -1, design)
-    gain = solve_sums(sums, None, d, 0, UNCOUNTED, rounding, limits, space, results)
+    gain = solve_sums(sums, None, d, 0, UNCOUNTED, rows, limits, space, results)
     number = gpu.block()
     while number < job.batch.runs:
         run = run_of_targets(job.batch, number)
@@ -199,7 +195,7 @@ def solve_targets(given: SolveTargets) -> None:
                 own(sums)[i, d + t] = _total(given.cross, given.cross_parts, i, run.first + t)
             own(sums)[d, d + t] = _total(given.squares, given.squares_parts, 0, run.first + t)
         together(sums)
-        solve_more_targets(sums, d, run.targets, gain, rounding, limits, space.work)
+        solve_more_targets(sums, d, run.targets, gain, rows, limits, space.work)
         results = _results(job.outputs, 0, run)
         if not as_scalar(store(sums, d, run.targets, gain, RIGHT, False, space, results)):
             gpu.write_integer(job.flags + 8 * RETRY, 1)

@@ -30,6 +30,7 @@ from gpulsq.backend.kernels.gpu.teams import (
     doubled_rows,
     inputs_of,
     is_called_off,
+    is_spared,
     span_of,
     task_of_team,
 )
@@ -143,22 +144,25 @@ def store_chunk(sums: Matrix, d: int, k: int, tree: Tree, node: int, doubled: bo
 
 @jitted
 def chunk_of_team(job: SumChunks) -> tuple[int, int, Run, Pick, int]:
-    """Its problem, member, run of targets and rows; and its node, or -1 if it is one too many."""
+    """Its problem, member, run of targets and rows; and its node, or -1 if none is needed."""
     batch, tree = job.batch, job.tree
     task, run = task_of_team(batch)
     chunk, problem = divmod(task, batch.problems)
     member, start, stop = span_of(batch, problem)
     start += chunk * tree.chunk_rows
-    count = min(stop - start, tree.chunk_rows) if chunk < job.chunks else 0
-    node = (problem * batch.runs + run.number) * tree.chunks + job.first_chunk + chunk
-    pick = Pick(start, count, count, 0, batch.order)
-    return problem, member, run, pick, node if chunk < job.chunks else -1
+    own_tree = problem * batch.runs + run.number
+    needed = chunk < job.chunks and not is_spared(job.unless, own_tree)
+    count = min(stop - start, tree.chunk_rows) if needed else 0
+    node = own_tree * tree.chunks + job.first_chunk + chunk if needed else -1
+    return problem, member, run, Pick(start, count, count, 0, batch.order), node
 
 
 def sum_chunks(job: SumChunks) -> None:
-    if is_called_off(job.only_if):
+    if is_called_off(job.unless.retry):
         return
     _, member, run, pick, node = chunk_of_team(job)
+    if not gpu.any_thread(node >= 0):
+        return
     inputs, d, k = (
         inputs_of(job.batch, member, run, pick, job.offsets),
         job.batch.columns,
@@ -189,10 +193,12 @@ def _total_of_nodes(highs: int, lows: int, first: int, count: int, entries: int)
 def add_up(job: AddUp) -> None:
     totals = -(-job.nodes // job.fan)
     at = gpu.block() * WARP + gpu.thread()
-    if at >= job.trees * totals * job.entries or is_called_off(job.only_if):
+    if at >= job.trees * totals * job.entries or is_called_off(job.unless.retry):
         return
     node, entry = divmod(at, job.entries)
     tree, first = node // totals, node % totals * job.fan
+    if is_spared(job.unless, tree):
+        return
     start, count = (tree * job.nodes + first) * job.entries + entry, min(job.fan, job.nodes - first)
     total = _total_of_nodes(job.highs, job.lows, start, count, job.entries)
     gpu.write_double(job.total_highs + 8 * at, as_scalar(high(total)))

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from gpulsq.backend.kernels.gpu import instructions as gpu
 from gpulsq.backend.kernels.gpu.arrays import member_of
-from gpulsq.backend.kernels.gpu.jobs import WARP, Batch, Offsets
+from gpulsq.backend.kernels.gpu.jobs import WARP, Batch, Offsets, Unless
 from gpulsq.backend.kernels.gpu.loading import Pick, Picked
 from gpulsq.backend.kernels.gpu.matrices import doubled_matrix, plain_matrix
 from gpulsq.backend.kernels.lanes import jitted
@@ -97,5 +97,10 @@ def plain_rows(offsets: Offsets) -> Matrix:
 
 
 @jitted
-def is_called_off(only_if: int) -> bool:
-    return only_if != 0 and gpu.read_integer(only_if) == 0
+def is_called_off(retry: int) -> bool:
+    return retry != 0 and gpu.read_integer(retry) == 0
+
+
+@jitted
+def is_spared(unless: Unless, tree: int) -> bool:
+    return unless.all_right != 0 and gpu.read_byte(unless.all_right + tree) != 0

@@ -4,11 +4,12 @@ import math
 from typing import Any
 
 from gpulsq.backend.kernels.gpu import plan
-from gpulsq.backend.kernels.gpu.jobs import AddUp, Batch, SumChunks, Tree
+from gpulsq.backend.kernels.gpu.jobs import AddUp, Batch, SumChunks, Tree, Unless
 from gpulsq.backend.kernels.gpu.launching import Launcher, address, strided
 from gpulsq.backend.kernels.gpu.plan import Needs
 from gpulsq.backend.protocol import Array, Limits, Tile, Workload
 
+ALWAYS = Unless()
 SECTOR_BYTES = 32  # the least that a card fetches
 FEW_PARTS = 4  # a kernel adds up so many as it reads them
 
@@ -52,7 +53,9 @@ class TreeOfSums:
         highs = address(self._parts)
         self.tree = shape._replace(highs=highs, lows=(highs + self._parts.nbytes // 2) * doubled)
 
-    def fill(self, workload: Workload, needs: Needs, limits: Limits, only_if: int = 0) -> None:
+    def fill(
+        self, workload: Workload, needs: Needs, limits: Limits, unless: Unless = ALWAYS
+    ) -> None:
         """From all the rows of each member, whatever spans they are in."""
         (members, rows, _, _), tree = workload.shape, self.tree
         step = (
@@ -69,12 +72,12 @@ class TreeOfSums:
             )
             chunks = -(-batch.rows // tree.chunk_rows)
             job = SumChunks(
-                batch, limits, team.offsets, tree, first // tree.chunk_rows, chunks, only_if
+                batch, limits, team.offsets, tree, first // tree.chunk_rows, chunks, unless
             )
             self._launcher.in_teams(job, team, members * chunks, batch.runs)
-        self.add_up(limits.doubled, only_if)
+        self.add_up(limits.doubled, unless)
 
-    def add_up(self, doubled: bool, only_if: int = 0) -> None:
+    def add_up(self, doubled: bool, unless: Unless = ALWAYS) -> None:
         """The levels above the first."""
         tree, start = self.tree, 0
         for nodes, above in zip(self._nodes, self._nodes[1:], strict=False):
@@ -89,7 +92,7 @@ class TreeOfSums:
                 nodes,
                 1 << tree.fan_bits,
                 tree.entries,
-                only_if,
+                unless,
             )
             self._launcher.in_threads(job, tree.trees * above * tree.entries)
             start = end
@@ -106,7 +109,7 @@ def in_few_parts(xp: Any, launcher: Launcher, parts: Array) -> Array:
     fan, entries = math.isqrt((len(parts) - 1) // FEW_PARTS) + 1, parts.size // len(parts)
     for _ in range(2):
         total = xp.empty((-(-len(parts) // fan), *parts.shape[1:]))
-        job = AddUp(address(parts), 0, address(total), 0, 1, len(parts), fan, entries, 0)
+        job = AddUp(address(parts), 0, address(total), 0, 1, len(parts), fan, entries, ALWAYS)
         launcher.in_threads(job, total.size)
         parts = total
     return parts
