@@ -23,7 +23,10 @@ def _kernels_and_workload(problem: Problem, sets: RowSets) -> tuple[CardKernels,
 
 
 def robust_errors(problem: Problem, sets: RowSets, e: Estimates, kind: str) -> RobustErrors | None:
-    if kind not in LEVERAGE_POWERS or not (found := _kernels_and_workload(problem, sets)):
+    square = e.whitener.shape[2] == problem.columns  # a wide fit's is not
+    if not (square and kind in LEVERAGE_POWERS):
+        return None
+    if not (found := _kernels_and_workload(problem, sets)):
         return None
     kernels, workload = found
     sandwich = Sandwich(
