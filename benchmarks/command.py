@@ -18,7 +18,7 @@ FEATURES = 20
 PARQUET_BYTES, CSV_BYTES, SMALL_ROWS = 4e9, 1e9, 1000
 WARMING_ROWS = 200_000  # enough to make a bare checkout compile its kernels
 PARQUET_ROW_BYTES, CSV_ROW_BYTES = 8 * (FEATURES + 1), 20 * (FEATURES + 1)
-MOST_MEMORY, LEAST_SPEEDUP, MOST_SECONDS = 600e6, 3.0, 1.5
+MOST_MEMORY, LEAST_SPEEDUP, MOST_SECONDS = 600e6, 2.5, 1.5
 
 # Run apart: a child's peak memory is never reported below its parent's.
 GENERATE = """

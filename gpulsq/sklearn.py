@@ -278,7 +278,7 @@ class RidgeCV(_Linear):
         with backend.session(problem.order):
             search = Search(problem, tried, score)
             if self.cv is None:
-                scores, results = search.leave_one_out(self.store_cv_results)
+                scores, results = search.leave_one_out(self.store_cv_results, own)
                 if self.store_cv_results:
                     self.cv_results_ = results
             else:
@@ -287,7 +287,8 @@ class RidgeCV(_Linear):
             # A score may be undefined, as R^2 is on a fold of one row.
             best = np.where(np.isnan(scores), -np.inf, scores).argmax(axis=0)
             self._keep(X, y, *map(problem.delivered, search.solve(tried[best])))
-        top = scores[best, np.arange(len(best))]
+        with np.errstate(over="ignore"):
+            top = scores[best, np.arange(len(best))] / search.units / search.units
         self.alpha_ = tried[best] if own else float(tried[best[0]])
         self.best_score_ = top if own else float(top[0])
         return self

@@ -1,180 +1,38 @@
-"""Kinds of input on which least-squares libraries have given wrong answers."""
-
-from typing import NamedTuple
+"""Hard inputs that do not fit the table in `hard_cases`: long, empty, masked or not finite."""
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from gpulsq import factor, lstsq, pinv, solve, solve_groups, solve_rolling
-from gpulsq.errors import MethodError, NonFiniteError
-from tests.oracle import assert_solves, exact, scaled_error
+from gpulsq import factor, pinv, solve, solve_rolling
+from gpulsq.errors import NonFiniteError
+from tests import routes
+from tests.hard_cases import Hard
+from tests.oracle import assert_solves, exact, promise, scaled_error
 from tests.problems import METHODS, call, dummies, fetch, gaussian, run, target, with_spectrum
 
 every_method = pytest.mark.parametrize("method", METHODS)
-
-
-class Hard(NamedTuple):
-    A: np.ndarray
-    b: np.ndarray
-    x: object
-    rank: int
-    may_refuse: tuple = ()
-    error: float = 1e-11
-
-
-def with_intercept(*columns):
-    return np.column_stack([np.ones_like(columns[0]), *columns])
+LONG_ROUTES = [routes.by_solve, routes.by_svd, routes.by_lstsq, routes.by_factor, routes.by_stack]
+LONG_ROUTES += [routes.by_group, routes.by_accumulator]
 
 
 def long_float32():
     x = np.linspace(5, 6, 200_000, dtype=np.float32)
-    return Hard(with_intercept(x), 3 - 2 * x, [3, -2], 2, error=1e-6)
+    return np.column_stack([np.ones_like(x), x]), 3 - 2 * x, [3, -2], 2
 
 
-def time_stamps():
-    k = np.arange(600.0)
-    return Hard(with_intercept(1.75e9 + k), 10 + k / 4, [10 - 1.75e9 / 4, 0.25], 2, ("normal",))
+def long_dummy_trap_and_a_tiny_column():
+    (A, level), z = dummies(5000, 4), gaussian(5000)
+    return np.column_stack([A, 1e-12 * z]), level + 1 + 3 * z, [2, -1, 0, 1, 2, 3e12], 5
 
 
-def flag_beside_a_huge_column():
-    u, flag = np.linspace(1e16, 2e16, 500), np.arange(500) % 3 == 0
-    return Hard(with_intercept(u, flag), 2.0 + 5 * flag, [2, 0, 5], 3)
-
-
-def dummy_trap():
-    A, level = dummies(5000, 4)
-    return Hard(A, level + 1.0, [2, -1, 0, 1, 2], 4, ("normal", "qr"))
-
-
-def dummy_trap_and_a_tiny_column():
-    (A, b, x, *_), z = dummy_trap(), gaussian(5000)
-    return Hard(np.column_stack([A, 1e-12 * z]), b + 3 * z, [*x, 3e12], 5, ("normal", "qr"))
-
-
-def celsius_and_kelvin():
-    c = np.linspace(-10, 35, 1000, dtype=np.float32)
-    b = 1 + c / 2 + gaussian(1000, "float32") / 10
-    # The answer is that of the columns as they were before float32 rounded the third.
-    line = exact(with_intercept(c), b).x
-    x = np.linalg.pinv([[1, 0, 273.15], [0, 1, 1]]) @ line
-    return Hard(with_intercept(c, c + np.float32(273.15)), b, x, 2, ("normal", "qr"), 1e-4)
-
-
-def one_row():
-    return Hard(np.array([[1.0, 10.0]]), np.array([101.0]), [1, 10], 1, ("normal", "qr"))
-
-
-def repeated_column():
-    u, v = gaussian((2, 50))
-    return Hard(np.column_stack([u, v, u]), 4 * u - v, [2, -1, 2], 2, ("normal", "qr"))
-
-
-def rescaled(exponent):
-    A, b = gaussian((40, 3)), gaussian(40, seed=1)
-    return Hard(np.ldexp(A, exponent), np.ldexp(b, exponent), exact(A, b).x, 3)
-
-
-def huge():
-    return rescaled(660)
-
-
-def tiny():
-    return rescaled(-660)
-
-
-def all_zero():
-    return Hard(np.zeros((6, 3)), np.ones(6), [0, 0, 0], 0, ("normal", "qr"))
-
-
-def complex_entries():
-    A, b = gaussian((30, 3), complex), gaussian(30, complex, seed=1)
-    return Hard(A, b, exact(A, b).x, 3)
-
-
-every_case = pytest.mark.parametrize(
-    "build",
-    [
-        long_float32,
-        time_stamps,
-        flag_beside_a_huge_column,
-        dummy_trap,
-        dummy_trap_and_a_tiny_column,
-        celsius_and_kelvin,
-        one_row,
-        repeated_column,
-        huge,
-        tiny,
-        all_zero,
-        complex_entries,
-    ],
-)
-
-
-def assert_right(case, x, rank):
-    assert x.dtype == case.A.dtype
-    assert rank == case.rank
-    assert scaled_error(case.A, case.b, x, np.asarray(case.x)) <= case.error
-
-
-@every_case
-@every_method
-def test_each_method_is_right_or_refuses(device, build, method):
-    case = build()
-    try:
-        solution = run(device, solve, case.A, case.b, method=method)
-    except MethodError:
-        assert method in case.may_refuse
-    else:
-        assert_right(case, solution.x, solution.rank)
-        assert solution.ok
-        assert solution.rss.dtype.kind == "f"
-
-
-def by_lstsq(device, A, b):
-    x, _, rank, _ = call(device, lstsq, A, b)
-    return fetch(device, x), fetch(device, rank)
-
-
-def by_factor(device, A, b):
-    solution = run(device, call(device, factor, A).solve, b)
-    return solution.x, solution.rank
-
-
-def by_many_targets(device, A, b):
-    solution = run(device, solve, A, np.tile(b[:, None], 12))
-    return solution.x[:, -1], solution.rank
-
-
-def by_stack(device, A, b):
-    solution = run(device, solve, np.stack([gaussian(A.shape, A.dtype), A]), np.stack([b, b]))
-    return solution.x[1], solution.rank[1]
-
-
-def by_weights_per_target(device, A, b):
-    B = np.column_stack([b, b])
-    solution = run(device, solve, A, B, weights=np.full(B.shape, 4, A.real.dtype))
-    return solution.x[:, 1], solution.rank[1]
-
-
-def by_group(device, A, b):
-    solution = run(device, solve_groups, A, b, np.zeros(len(A), int))
-    return solution.x[0], solution.rank[0]
-
-
-def by_window(device, A, b):
-    solution = run(device, solve_rolling, A, b, len(A))
-    return solution.x[-1], solution.rank[-1]
-
-
-@every_case
-@pytest.mark.parametrize(
-    "route",
-    [by_lstsq, by_factor, by_many_targets, by_stack, by_weights_per_target, by_group, by_window],
-)
-def test_each_route_is_right(device, build, route):
-    case = build()
-    assert_right(case, *route(device, case.A, case.b))
+@pytest.mark.parametrize("build", [long_float32, long_dummy_trap_and_a_tiny_column])
+@pytest.mark.parametrize("route", LONG_ROUTES)
+def test_many_rows_change_neither_the_rank_nor_the_digits(device, build, route):
+    A, b, expected, expected_rank = build()
+    x, rank = route(device, Hard(A, b))
+    assert rank == expected_rank
+    assert scaled_error(A, b, fetch(device, x), np.array(expected)) <= promise(A.dtype).error
 
 
 @every_method

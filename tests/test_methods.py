@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 
+import dask
+import dask.array as da
 import numpy as np
 import pytest
 from hypothesis import given
@@ -145,12 +147,22 @@ def test_a_fit_is_factored_from_its_rows(device, work, method):
     assert bool(work["svd"]) == (method == "svd")
 
 
+def by_accumulator(device, A, b, method):
+    return run(device, call(device, gpulsq.Accumulator().update, A, b).solve, method=method)
+
+
+def by_dask(device, A, b, method):
+    blocks = da.from_array(device.put(A), 20, name=False, asarray=False)
+    with dask.config.set(scheduler="synchronous"):
+        return run(device, gpulsq.solve, blocks, b, method=method)
+
+
 @rows_method
-def test_an_accumulator_keeps_no_rows_and_so_factors_the_root_of_its_sums(device, work, method):
+@pytest.mark.parametrize("route", [by_accumulator, by_dask])
+def test_a_stream_keeps_no_rows_and_so_factors_the_root_of_its_sums(device, work, method, route):
     A = with_spectrum(30, 4, 1e8)
     b = target(A, 1)
-    stream = call(device, gpulsq.Accumulator().update, A, b)
-    found = run(device, stream.solve, method=method)
+    found = route(device, A, b, method)
     assert_solves(found, A, b)
     assert found.method == method
     root = device.get(work["qr_upper"][0])[0, :, :4]

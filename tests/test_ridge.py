@@ -303,7 +303,11 @@ def test_non_finite_entries_are_named(device, shape, cv, name, at):
         ({"X": np.ones((1, 6, 2))}, ShapeError, r"must be \(n, d\)"),
         ({"X": np.ones((6, 2), complex)}, InputTypeError, "complex"),
         ({"y": np.ones(5)}, ShapeError, "y has shape"),
-        ({"y": np.arange(6) * 1e200}, NonFiniteError, "overflow"),
+        (
+            {"y": np.arange(6) * 1e300, "X": np.eye(6, 2) / 1e20, "alphas": [0]},
+            NonFiniteError,
+            "overflow",
+        ),
         ({"weights": np.zeros(6)}, InputError, "all zero"),
         ({"weights": np.eye(6)[0]}, InputError, "two rows"),
         ({"cv": 7}, InputError, "from 2"),

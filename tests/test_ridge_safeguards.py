@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
@@ -170,3 +170,35 @@ def test_an_outlier_is_not_taken_for_a_dummy(device, outlier):
     X[9, 1] = outlier
     found = call(device, gpulsq.ridge_cv, X, y, [1e-8, 1.0], weights=weights)
     assert_allclose(device.get(found.errors), exact_path(X, y, weights, [1e-8, 1], True)[1], 1e-6)
+
+
+@pytest.mark.parametrize("exponent", [-660, 660])
+@pytest.mark.parametrize(("cv", "per_target"), [(None, True), (None, False), (3, True)])
+def test_the_units_of_y_never_change_the_choice_of_penalty(device, cv, per_target, exponent):
+    X, alphas = gaussian((30, 4)), [1e-3, 3.0, 1e3]
+    y = X @ gaussian((4, 2), seed=1) * [0.3, 0.0] + gaussian((30, 2), seed=2)
+    ordinary = gpulsq.ridge_cv(X, y, alphas, cv=cv, per_target=per_target)
+    assert alphas[0] not in ordinary.alpha  # which a tie would give
+    scaled = np.ldexp(y, exponent)
+    found = call(device, gpulsq.ridge_cv, X, scaled, alphas, cv=cv, per_target=per_target)
+    assert_allclose(fetch(device, found.alpha), ordinary.alpha)
+    assert_allclose(np.ldexp(fetch(device, found.coef), -exponent), ordinary.coef)
+    model = RidgeCV(alphas, cv=cv, alpha_per_target=per_target)
+    chosen = model.fit(X, y).alpha_
+    assert_allclose(call(device, model.fit, X, scaled).alpha_, chosen)
+
+
+@given(
+    rows=st.integers(4, 20),
+    spare=st.integers(-2, 3),
+    span=st.sampled_from([(1, 3), (5, 6), (50, 51), (2000, 2010)]),
+    alpha=st.sampled_from([1e-20, 1e-12, 1e-6]),
+)
+@example(rows=6, spare=2, span=(2000, 2010), alpha=1e-6)
+def test_a_tiny_penalty_in_single_precision_never_loses_the_fit(rows, spare, span, alpha):
+    degree = min(rows + spare, int(38 / np.log10(span[1])))
+    X, y = powers(rows, degree, *span, dtype="float32")
+    model, stream = Ridge(alpha).fit(X, y), gpulsq.Accumulator().update(X, y)
+    lines = [(gpulsq.solve(X, y, ridge=alpha).x, 0.0), (stream.solve(ridge=alpha).x, 0.0)]
+    for coef, level in [*lines, (model.coef_, model.intercept_)]:
+        assert objective(None, X, y, coef, level, alpha) < y @ y

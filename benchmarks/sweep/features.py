@@ -50,12 +50,33 @@ def on_arrays(peer):
     return replace(peer, prepare=prepare)
 
 
-LAPACK = (by.numpy_lstsq, by.scipy_gelsy, on_arrays(by.torch_gels))
+@by.contender("torch gelsd")
+def _torch_gelsd(data):
+    import torch
+
+    A, b = torch.from_numpy(np.array(data.A)), torch.from_numpy(data.b)
+    vectors = b.ndim < A.ndim
+    b = b[..., None] if vectors else b
+    return Call(
+        lambda: torch.linalg.lstsq(A, b, driver="gelsd").solution,
+        lambda x: x[..., 0] if vectors else x,
+    )
 
 
-def against_lapack(name, run, x=attrgetter("x"), **more):
-    contenders, gpu_peers = (ours(run, x), *LAPACK), (by.cupy_lstsq, by.torch_gels)
-    return Feature(name, lambda job, folder: contenders, gpu_peers=gpu_peers, **more)
+class Peers(NamedTuple):
+    cpu: tuple[Contender, ...]
+    gpu: tuple[Contender, ...]
+
+
+# NumPy's lstsq is gelsd, and CuPy's is an SVD.
+BY_SVD = Peers((by.numpy_lstsq, _torch_gelsd), (by.cupy_lstsq,))
+BY_QR = Peers((by.scipy_gelsy, on_arrays(by.torch_gels)), (by.torch_gels,))
+BY_ANY_METHOD = Peers((by.numpy_lstsq, *BY_QR.cpu), BY_SVD.gpu + BY_QR.gpu)
+
+
+def against_lapack(name, run, x=attrgetter("x"), peers=BY_ANY_METHOD, **more):
+    contenders = (ours(run, x), *peers.cpu)
+    return Feature(name, lambda job, folder: contenders, gpu_peers=peers.gpu, **more)
 
 
 def forced(method):
@@ -84,15 +105,6 @@ TORCH_PINV, CUPY_PINV = _inverse("torch", "torch"), _inverse("cupy", "cupy")
 
 def _pinv(job, folder):
     return _inverse("gpulsq", "gpulsq", "ours"), _inverse("numpy", "numpy"), on_arrays(TORCH_PINV)
-
-
-@by.contender("torch gelsd")
-def _torch_gelsd(data):
-    import torch
-
-    A, b = torch.from_numpy(np.array(data.A)), torch.from_numpy(data.b)
-    b = b[..., None] if b.ndim < A.ndim else b
-    return Call(lambda: torch.linalg.lstsq(A, b, driver="gelsd").solution)
 
 
 def batched(function, *peers):
@@ -155,8 +167,8 @@ TORCH_ON_GPU = {"gpu_peers": (by.torch_gels,)}
 FEATURES = [
     *[against_lapack("solve", forced("auto"))] * 3,
     against_lapack("solve normal", forced("normal"), kinds=("gaussian",)),
-    against_lapack("solve qr", forced("qr"), kinds=FULL_RANK),
-    against_lapack("solve svd", forced("svd")),
+    against_lapack("solve qr", forced("qr"), peers=BY_QR, kinds=FULL_RANK),
+    against_lapack("solve svd", forced("svd"), peers=BY_SVD),
     against_lapack("lstsq", lambda lib, data: lib.lstsq(data.A, data.b), itemgetter(0)),
     against_lapack("factor", lambda lib, data: lib.factor(data.A).solve(data.b)),
     Feature("pinv", _pinv, targets=False, promised=False, gpu_peers=(CUPY_PINV, TORCH_PINV)),

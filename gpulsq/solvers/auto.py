@@ -6,7 +6,7 @@ from typing import Any
 from gpulsq.backend.protocol import Array
 from gpulsq.operand import Index, cut, within
 from gpulsq.problem import working_type
-from gpulsq.solvers import from_sums, fused, ladder, survey, svd, wide
+from gpulsq.solvers import from_sums, fused, ladder, rounding, survey, svd, wide
 from gpulsq.solvers.answer import Answer
 from gpulsq.solvers.factorization import Part
 from gpulsq.solvers.refine import Goal, refine
@@ -129,6 +129,8 @@ def _solve_targets(system: System, part: Part, answer: Answer) -> tuple[Array, A
         suspect = not (part.factorization.squared or system.problem.options.factors_rows)
         goal = Goal(system.problem.tolerance, cheap, always_step=suspect)
         x, _, rss, _ = refine(system, part.factorization, goal)
+        if rounding.threatens_fit(system.problem, part.factorization.gain):
+            x, rss = _fit_for_rounding(system, part, x, rss)
     else:
         x, rss = wide.solve(system, part)
     if system.a_scale is not None or system.b_scale is not None:
@@ -136,6 +138,18 @@ def _solve_targets(system: System, part: Part, answer: Answer) -> tuple[Array, A
     if finite is not None:
         x, rss = xp.where(finite[:, None, :], x, xp.nan), xp.where(finite, rss, xp.nan)
     return x, rss
+
+
+def _fit_for_rounding(system: System, part: Part, x: Array, rss: Array) -> tuple[Array, Array]:
+    backend, xp = system.backend, system.backend.xp
+
+    def objective(x: Array) -> Array:
+        roots = 0.0 if system.penalty is None else xp.sqrt(system.penalty)[:, :, None]
+        return system.residual_squares(x) + backend.squares(roots * x)
+
+    whitener = part.factorization.matrix()
+    kept = rounding.keeping_the_fit(system.problem, x, whitener, system.norms, objective)
+    return kept, xp.where((kept == x).all(axis=1), rss, system.residual_squares(kept))
 
 
 def _in_user_units(system: System, x: Array, rss: Array) -> tuple[Array, Array]:

@@ -12,7 +12,7 @@ from gpulsq.backend.protocol import Array, Backend, Tile
 from gpulsq.doubled import Doubled
 from gpulsq.operand import cut
 from gpulsq.problem import Problem, working_type
-from gpulsq.solvers import auto, normal, survey
+from gpulsq.solvers import auto, normal, rounding, survey
 from gpulsq.solvers.answer import Answer
 from gpulsq.solvers.extended import power_of_two
 from gpulsq.solvers.system import DOUBLED_KERNEL_COLUMNS, System
@@ -176,13 +176,24 @@ def _refine(sums: Sums, problem: Problem, found: Answer, inference: bool) -> Arr
 
     def refine_run(run: slice) -> Array:
         x, own = found.x[:, :, run] / units, cross[:, :, run]
-        for step in range(steps + 1):
-            gradient = own - products.inner(backend, gram, x)
-            if step < steps:
-                downhill = rounded(gradient) - x * units * roots * roots * units
-                x = x + whitener @ backend.inner(whitener, downhill)
+
+        def gradient(x: Array) -> Doubled:
+            return own - products.inner(backend, gram, x)
+
+        def rss(x: Array) -> Array:
+            return rounded(sums.squares[:, run] - products.dots(backend, x, own + gradient(x)))
+
+        def objective(x: Array) -> Array:
+            return rss(x) + backend.squares(x * units * roots)
+
+        for _ in range(steps):
+            downhill = rounded(gradient(x)) - x * units * roots * roots * units
+            x = x + whitener @ backend.inner(whitener, downhill)
+        if rounding.threatens_fit(problem, np.float64(gain)):
+            norms = xp.sqrt(sums.diagonal()[:, :order] + ((units * roots) ** 2)[:, :, 0])
+            x = rounding.keeping_the_fit(problem, x, whitener, norms, objective)
         found.x[:, :, run] = x * units
-        return rounded(sums.squares[:, run] - products.dots(backend, x, own + gradient))
+        return rss(x)
 
     runs = cut(sums.shape[2], max(auto.LEAST_TARGETS, backend.piece_elements // order))
     return xp.maximum(xp.concatenate(backend.each(refine_run, runs), axis=1), 0.0)

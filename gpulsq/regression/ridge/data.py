@@ -5,10 +5,11 @@ from copy import copy
 from functools import cached_property
 from itertools import pairwise
 from numbers import Integral
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from gpulsq.backend.devices import backend_of, deliver
 from gpulsq.backend.protocol import Array, Limits, Tile
 from gpulsq.batch.labels import group_rows_of
 from gpulsq.errors import InputError, InputTypeError, NonFiniteError, ShapeError
@@ -25,6 +26,7 @@ ONE = slice(0, 1)  # the only member
 SHORT_AXIS = 24
 # Nothing here reports an rss, so the solver need not spend a pass on that of a close fit.
 UNUSED_RSS_TOLERANCE = 1e30
+ORDINARY_EXPONENT = 150  # errors of a y within this many powers of two of one have squares
 
 
 class Regression(Problem):
@@ -114,6 +116,31 @@ class Regression(Problem):
         if not all(self.backend.xp.isfinite(system.tile(run).b).all() for run in system.row_runs()):
             survey.refuse(system)
         raise NonFiniteError(f"The results for target {target} overflow. Scale y down.")
+
+    def in_ordinary_units(self, errors: Array, per_target: bool) -> "Rescaled | None":
+        """None unless y is so large or small that its squared `errors`, (..., k), cannot be ranked.
+
+        Unless `per_target`, the targets keep their relative sizes.
+        """
+        xp, worst = self.backend.xp, errors.max(axis=0)[None]
+        if survey.in_range(worst).all():
+            return None
+        units, _ = survey.target_scales(self.sample().system(), worst)
+        if units is not None:
+            units = units[0] if per_target else units.min(axis=1)
+        if units is None or (xp.abs(xp.log2(units)) < ORDINARY_EXPONENT).all():
+            self.require_finite(errors)
+            return None
+        X, y = self.inputs["A"], self.inputs["b"]
+        with backend_of(y).session():
+            y = y * deliver(units, self.backend, y)
+        scaled = Regression(X, y, self.inputs.get("weights"), self.intercept, self.backend.name)
+        return Rescaled(scaled, units)
+
+
+class Rescaled(NamedTuple):
+    problem: Regression  # with y times `units`
+    units: Array  # (k,) or (1,): powers of two
 
 
 class Sample(Source):

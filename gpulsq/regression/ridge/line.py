@@ -83,7 +83,9 @@ def _keeps_the_fit(system: System | None, x: Array, slide: Array) -> bool:
     xp, share = system.backend.xp, system.problem.tolerance**0.5
     size, eps = xp.abs(a @ x).max(), np.finfo(system.problem.real_dtype).eps
     before, after = (eps * (xp.abs(a) @ xp.abs(own)).max() for own in (x, x - slide))
-    survives_rounding = after <= xp.maximum(2 * before, ROUNDING_SHARE * size)
+    # Under a penalty, x may have passed the solver's test of its rounding by luck alone.
+    allowed = 0.0 if system.problem.options.ridge else 2 * before
+    survives_rounding = after <= xp.maximum(allowed, ROUNDING_SHARE * size)
     return bool((xp.abs(a @ slide).max() <= share * size) & survives_rounding)
 
 

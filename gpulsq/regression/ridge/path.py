@@ -1,5 +1,6 @@
 """Ridge regression with the penalty chosen by cross-validation."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
@@ -107,12 +108,14 @@ def _path(
     with backend.session(problem.order):
         alphas = xp.asarray(tried)
         fits = Fits(problem.sample(), tried)
-        if cv is None:
-            errors = fits.leave_one_out() / fits.sample.total_weight()
-        else:
-            errors = _fold_errors(problem, cv, tried)
-        problem.require_finite(errors)
-        scores = errors if per_target else errors.sum(axis=1, keepdims=True) + 0 * errors[:1]
+        cv = list(cv) if isinstance(cv, Iterator) else cv
+        scores = errors = _errors(fits, cv)
+        if rescaled := problem.in_ordinary_units(errors, per_target):
+            scores = _errors(Fits(rescaled.problem.sample(), tried), cv)
+            problem.require_finite(scores)
+            errors = scores / rescaled.units / rescaled.units
+        if not per_target:
+            scores = xp.broadcast_to(scores.sum(axis=1, keepdims=True), scores.shape)
         best = alphas[scores.argmin(axis=0)]
         coef, level = fits.line(best)[:2]
 
@@ -122,9 +125,12 @@ def _path(
         return result(coef), result(level), result(best), problem.delivered(alphas), result(errors)
 
 
-def _fold_errors(problem: Regression, cv: Any, alphas: np.ndarray) -> Array:
+def _errors(fits: Fits, cv: Any) -> Array:
+    """(penalties, k), from the fits of all the rows."""
+    if cv is None:
+        return fits.leave_one_out() / fits.sample.total_weight()
     sums, weight = 0.0, 0.0
-    for train, test in splits(problem, cv):
-        sums += Fits(train, alphas).held_out(test)
+    for train, test in splits(fits.sample.problem, cv):
+        sums += Fits(train, fits.alphas).held_out(test)
         weight += test.total_weight()
     return sums / weight

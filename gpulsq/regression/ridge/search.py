@@ -21,19 +21,24 @@ class Search:
         self.problem, self.score = problem, score
         self.backend, self.alphas = problem.backend, alphas
         self.fits = Fits(problem.sample(), alphas)
+        self.units: Any = 1.0  # leave-one-out scores are those of y times this
 
     def solve(self, alphas: np.ndarray) -> tuple[Array, Array]:
         return self.fits.line(self.backend.xp.asarray(alphas))[:2]
 
-    def leave_one_out(self, store: bool) -> tuple[np.ndarray, Array | None]:
+    def leave_one_out(self, store: bool, per_target: bool) -> tuple[np.ndarray, Array | None]:
         """Also, if `store`, each row's squared errors, or its predictions if there is a `score`."""
         problem = self.problem
         results = self._room() if store or self.score else None
         sums = self.fits.leave_one_out(results)
-        problem.require_finite(sums)
         if self.score:
+            problem.require_finite(sums)
             scores = self._scored(self.fits.sample, results)
         else:
+            if rescaled := problem.in_ordinary_units(sums, per_target):
+                sums = Fits(rescaled.problem.sample(), self.alphas).leave_one_out()
+                problem.require_finite(sums)
+                self.units = self.backend.to_host(rescaled.units)
             scores = self.backend.to_host(sums) / -problem.rows
         if not store or results is None:
             return scores, None
@@ -48,10 +53,14 @@ class Search:
         residuals, total, count = self._room() if self.score else None, 0.0, 0
         for train, scored in splits(problem, cv):
             sums = Fits(train, self.alphas).held_out(scored, residuals)
-            problem.require_finite(sums)
             if self.score:
+                problem.require_finite(sums)
                 scores = self._scored(scored, residuals)
             else:
+                if rescaled := problem.in_ordinary_units(sums, per_target=True):  # R^2 has none
+                    train, scored = (Sample(rescaled.problem, own.rows) for own in (train, scored))
+                    sums = Fits(train, self.alphas).held_out(scored)
+                    problem.require_finite(sums)
                 spread = _spread(scored)
                 # As in scikit-learn, a constant target scores one if it is met, and else zero.
                 scores = self.backend.to_host(xp.where(spread > 0, 1 - sums / spread, sums == 0))

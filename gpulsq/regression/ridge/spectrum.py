@@ -60,6 +60,7 @@ class Spectrum:
     known: Array | None = None  # (r, k): U'y, where it is stored
     method: Method = Method.SVD
     norms: Array | None = None  # (columns,): of the design, unless it is known to be benign
+    extreme: bool = False  # whether the squares of those leave the range
 
     def suits(self, alphas: np.ndarray) -> list[bool]:
         """For which penalties it is sound: rounding its coefficients leaves the fit as it is."""
@@ -104,7 +105,8 @@ class Spectrum:
         if self.known is not None:
             return self.known[:, targets]
         sample, levels = self.sample, self.sample.levels(targets)
-        plain = self.left is None and self.polish is None
+        # X'y first is cheaper, but could leave the range if X is in extreme units.
+        plain = self.left is None and self.polish is None and not self.extreme
 
         def work(rows: slice) -> Array:
             basis = sample.design(rows, self.origin) if plain else self.basis(rows)

@@ -113,7 +113,8 @@ def _from_rows(sample: Sample, origin: Array | None) -> tuple[Spectrum, bool]:
             backend, values, directions, upper[0, 1:] / upper[0, 0], upper[0, 0]
         )
     directions = directions if span is None else span @ directions
-    return Spectrum(sample, values, directions, origin, norms=column_norms(design)), rough
+    norms, extreme = column_norms(design), design.a_scale is not None
+    return Spectrum(sample, values, directions, origin, norms=norms, extreme=extreme), rough
 
 
 def null_vectors(design: System, factorization: Factorization) -> Array:
