@@ -12,6 +12,7 @@ from gpulsq.backend.cpu import CPU
 from gpulsq.backend.devices import as_array, backend_of, choose_backend, deliver
 from gpulsq.backend.protocol import Array, Backend, Limits, Tile
 from gpulsq.errors import GpulsqError, InputError, InputTypeError, NonFiniteError, ShapeError
+from gpulsq.inputs import frames
 from gpulsq.layout import Layout, subscript
 from gpulsq.operand import Operand, cut
 from gpulsq.options import Options, accuracy_of
@@ -44,11 +45,9 @@ def numeric_array(value: Any, name: str) -> Array:
     try:
         if isinstance(value, list | tuple) and any(np.ma.isMaskedArray(item) for item in value):
             value = np.ma.stack(value)  # asarray would unmask them
-        # NumPy's own way of asking pandas takes thirty times as long.
-        is_frame = kind.__name__ == "DataFrame" and kind.__module__.startswith("pandas")
-        array = value.to_numpy() if is_frame else as_array(value)
-        if array.dtype.kind == "O" and _is_numeric_frame(value):
-            array = value.to_numpy(dtype=float, na_value=np.nan)
+        if kind is not np.ndarray:
+            (value,) = frames.arrays(**{name: value})
+        array = as_array(value)
     except GpulsqError:
         raise
     except TypeError as error:
@@ -63,14 +62,6 @@ def numeric_array(value: Any, name: str) -> Array:
             f"{name}.astype(float)."
         )
     return array
-
-
-def _is_numeric_frame(value: Any) -> bool:
-    """pandas gives objects for a mix of floats and booleans, and for its nullable types."""
-    types = getattr(value, "dtypes", [object])
-    return all(
-        getattr(kind, "kind", "O") in "biuf" for kind in (types if np.iterable(types) else [types])
-    )
 
 
 def float_type(array: Array) -> np.dtype[Any]:

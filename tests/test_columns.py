@@ -16,7 +16,7 @@ import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gpulsq
-from gpulsq import Accumulator, InputError, InputTypeError, fit, solve
+from gpulsq import Accumulator, InputError, InputTypeError, fit, solve, solve_groups
 from gpulsq.streaming.chunks import Chunk, fit_chunks
 from tests import storage
 from tests.storage import frame_with
@@ -261,3 +261,21 @@ def test_arrays_within_xarray_and_pint(library, lazy):
     assert_allclose(solve(design, wrap(Y), weights=wrap(np.ones(N))).x, expected)
     assert_allclose(fit(design, wrap(Y), intercept=False).coef, expected)
     assert_allclose(gpulsq.lstsq(design, wrap(Y))[0], expected)
+
+
+def test_a_polars_column_of_rows_is_a_matrix():
+    A = np.array([[1.0, 2], [3, 5], [4, 1]])
+    for column in (pl.Series(A), pl.DataFrame(A).to_struct()):
+        assert_allclose(solve(column, A @ [2, -1]).x, [2, -1])
+
+
+def test_the_keys_of_solve_groups_keep_their_zone():
+    days = pd.Series(pd.to_datetime(["2024-01-01", "2024-01-02", None] * 2).tz_localize("Japan"))
+    found = solve_groups(np.ones((6, 1)), np.arange(6.0), days, weights=days.notna())
+    assert found.keys.tolist() == days[:2].tolist()
+    assert_allclose(found.x[:, 0], [1.5, 2.5])
+
+
+def test_a_factor_refuses_a_target_of_categories():
+    with pytest.raises(InputTypeError, match="not numbers"):
+        gpulsq.factor(Z[:, None]).solve(pd.Series(CODES, dtype="category"))

@@ -13,7 +13,8 @@ RANDOM = np.random.default_rng(0)
 FRAME = pd.DataFrame(RANDOM.normal(size=(24, 3)), columns=["x", "z", "y"])
 FRAME["k"] = RANDOM.integers(100, 999, 24)
 FRAME["day"] = pd.to_datetime(["2024-01-05", "2024-02-09", "2024-03-01"] * 8)
-GAPPY = FRAME.assign(x=FRAME.x.where(FRAME.index > 2), day=FRAME.day.where(FRAME.index > 2))
+FRAME["flag"] = pd.array(FRAME.k % 2 == 0, "boolean")
+GAPPY = FRAME.assign(**FRAME[["x", "day", "flag"]][3:])
 
 
 def size(values):
@@ -29,6 +30,7 @@ def line_through(column):
     [
         *("I(x.gt(0) * z)", "I(np.digitize(x, [0]) * z)", "I(x.apply(lambda v: max(0, v)))"),
         *("size(x)", "I(day.astype('int64') / 1e15)", "C(day.dt.month)"),
+        *("I(x.round().astype(int))", "np.where(flag & (z > 0), z, 0)", "np.select([flag], [z])"),
     ],
 )
 def test_a_null_never_passes_for_data(term):
@@ -56,6 +58,7 @@ def test_a_term_may_fill_its_nulls(term):
         ("I(key > 10**18 + 500)", FRAME.k > 500),
         ("I((key - 10**18) ** 8 / 1e22)", FRAME.k**8.0 / 1e22),
         ("I(k.map(str).str[-1].astype(int))", FRAME.k % 10),
+        ("I(day.dt.day_of_year ** 6 / 1e10)", np.tile([5.0, 40, 61], 8) ** 6 / 1e10),
         ("I(dose > 0.2)", FRAME.k % 3 == 2),
         ("I(dose == 0.1)", FRAME.k % 3 == 0),
     ],

@@ -31,6 +31,8 @@ MAKES_LEVELS = re.compile(r"^(C|hashed)\(|\.astype\('?(category|object)|(?<!\.)\
 # These would bring out the digits that float64 drops from a long key or a time in nanoseconds.
 CANCELS = re.compile(r" (-|%|//) ")
 ANY_POWER = re.compile(r"\*\* (?!\d\d?\b)")  # which in Python's integers might never end
+# pandas gives these in 32 bits, where the cube of a year overflows.
+DATE_PART_TO_A_POWER = re.compile(r"\.dt\.\w+(?= \*\* (?!2\b))")
 # Besides ufuncs and the transforms that keep a state, these treat each row on its own.
 ROW_BY_ROW = frozenset({"I", "C", "Q", "Treatment", "abs", "np.where", "np.clip", "np.round"})
 PROBED_ROWS = 64
@@ -109,6 +111,9 @@ class Factor:
         except GpulsqError:
             raise
         except Exception as error:  # the user's own code may raise anything
+            complete = ~self._unfilled_nulls(table, count)
+            if self.by_row and complete.any() and not complete.all():  # as astype(int) does on NaN
+                return self._among_nulls(rows, complete, state)
             raise InputError(
                 f"The formula does not suit the frame: {self.text} raises "
                 f"{type(error).__name__}: {error}"
@@ -119,15 +124,26 @@ class Factor:
         if may_fill and holds_nan and not COMPARES.search(self.text):
             return values
         # A value for a null is then an accident, as in max(0, x), and must not pass for data.
-        unfilled = {name: table[name] for name in table.keys() - self.expression.filled}
-        return values._replace(gaps=values.gaps | _nulls(unfilled, count))
+        return values._replace(gaps=values.gaps | self._unfilled_nulls(table, count))
+
+    def _unfilled_nulls(self, table: Mapping[str, Column], count: int) -> np.ndarray:
+        return _nulls({name: table[name] for name in table.keys() - self.expression.filled}, count)
+
+    def _among_nulls(
+        self, rows: np.ndarray | int, complete: np.ndarray, state: dict[str, Any]
+    ) -> Values:
+        """From the `complete` ones of `rows` alone, with gaps in the others."""
+        positions = np.arange(rows) if isinstance(rows, int) else rows
+        values = self.evaluate(positions[complete], state).at(complete.cumsum() - 1)
+        return values._replace(gaps=values.gaps | ~complete)
 
     def _run(self, table: Mapping[str, Column], state: dict[str, Any]) -> Any:
         """In float64, so that nothing overflows; but levels and operators such as & need types."""
+        code = DATE_PART_TO_A_POWER.sub(r"\g<0>.astype(float)", self.text)
 
         def run(data: Mapping[str, Any]) -> Any:
             names = LayeredMapping(LayeredMapping(data, name="data"), self.variables, FUNCTIONS)
-            return stateful_eval(self.text, names, None, state, None)
+            return stateful_eval(code, names, None, state, None)
 
         exact = {name: column.values for name, column in table.items()}
         for name in self.expression.only_compared & table.keys():
@@ -183,7 +199,7 @@ class Factor:
             try:
                 return _agree(self.evaluate(rows[some], state), values.at(some))
             except GpulsqError:
-                return False
+                return bool(values.gaps[some].all())
 
         sizes = values.data.codes if values.coded else values.data.reshape(len(rows), -1).sum(1)
         sizes = np.where(values.gaps, sizes[values.gaps.argmin()], sizes)

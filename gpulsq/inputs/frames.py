@@ -194,15 +194,20 @@ def _wrap_by_position(value: Any, name: str) -> Any:
     """A solver reads no names, so they may repeat."""
     if not _may_be_labelled(value):
         return None
+    if (polars := sys.modules.get("polars")) and type(value) is polars.Series:
+        # One column that holds whole rows, as embeddings are kept.
+        value = value.arr.to_struct() if value.dtype == polars.Array else value
+        value = value.struct.unnest() if value.dtype == polars.Struct else value
     if hasattr(type(value), "set_axis") and value.ndim == 2 and not value.columns.is_unique:
         value = value.set_axis(range(value.shape[1]), axis=1)
     return wrap(value, name)
 
 
 def _array(wrapped: Any, name: str) -> Array:
-    if name == "groups":
-        return wrapped.to_native() if is_frame(wrapped) else labels(wrapped)
     native = wrapped.to_native()
+    if name == "groups":
+        has_zone = getattr(getattr(native, "dtype", None), "tz", None)  # which `labels` drops
+        return native if is_frame(wrapped) or has_zone else labels(wrapped)
     if wrapped.implementation.is_pandas():
         types = list(native.dtypes) if is_frame(wrapped) else [native.dtype]
         if any(dtype.kind == "c" for dtype in types):

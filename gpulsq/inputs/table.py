@@ -47,7 +47,11 @@ class Column(NamedTuple):
         return self.values.astype(object).where(self.values.notna(), np.nan)
 
     def at(self, rows: np.ndarray) -> "Column":
-        return self._replace(values=self.values.iloc[rows].reset_index(drop=True))
+        """Of the type that it would have without the other rows' nulls."""
+        values = self.values.iloc[rows].reset_index(drop=True)
+        if self.kind in NUMBERS and hasattr(values.dtype, "numpy_dtype") and not values.hasnans:
+            values = values.astype(values.dtype.numpy_dtype)
+        return self._replace(values=values)
 
 
 def column_of(series: Any) -> Column:

@@ -27,7 +27,10 @@ def two_sided(t: Array, df: Array | None) -> Array:
 def f_tail(f: Array, df_num: Any, df_denom: Array) -> Array:
     backend, fdtrc = backend_of(f), _special(f).fdtrc
     xp = backend.xp
-    inputs = xp.broadcast_arrays(xp.asarray(df_num, dtype=float), df_denom, f)
+    df_num = xp.asarray(df_num, dtype=float)
+    if f.size <= backend.tile_elements:
+        return fdtrc(df_num, df_denom, f)
+    inputs = xp.broadcast_arrays(df_num, df_denom, f)
     tail, axis = xp.empty(f.shape), int(np.argmax(f.shape))
 
     def fill(run: slice) -> None:

@@ -34,6 +34,10 @@ def pick(values: Array, members: Index, targets: Array | None) -> Array:
     return xp.moveaxis(xp.moveaxis(values, -1, 1)[members[:, None], targets], 1, -1)
 
 
+def _are_ordinary(rss: Array, tss: Array) -> Array:
+    return (rss > INEXACT_SHARE * tss) & in_range(tss)
+
+
 @dataclass
 class Model:
     estimates: Estimates
@@ -73,18 +77,14 @@ class Model:
         e, xp = self.estimates, self.estimates.backend.xp
         known = xp.where(self.identified, 1.0, xp.nan)[:, :, None]
         if self.robust is not None:
-            return self._unless_zero(self.robust.stderr, self._unit_errors) * known
+            return self._unless_zero(self.robust.stderr, e.whitener) * known
         return self._classical(e.whitener, known)
-
-    @cached_property
-    def _unit_errors(self) -> Array:
-        """(m, d, 1): the classical errors for noise of variance one, but for any ridge."""
-        return inference.standard_errors(self.estimates.whitener, None)
 
     @cached_property
     def _size(self) -> Array:
         """(m, k): about |y|, from its spread and the part of the fit that one term alone gives."""
-        e, xp, units = self.estimates, self.estimates.backend.xp, self._unit_errors
+        e, xp = self.estimates, self.estimates.backend.xp
+        units = inference.standard_errors(e.whitener, None)
         return xp.sqrt(e.tss + e.backend.squares(xp.where(units > 0, e.coef / units, 0.0)))
 
     @cached_property
@@ -101,13 +101,15 @@ class Model:
         return xp.minimum(tolerance * self._size, ROBUST_SHARE * xp.sqrt(e.sigma2))
 
     def _unless_zero(
-        self, errors: Array, units: Array, members: Index = EVERY, targets: Array | None = None
+        self, errors: Array, loadings: Array, members: Index = EVERY, targets: Array | None = None
     ) -> Array:
         e, xp = self.estimates, self.estimates.backend.xp
         if xp is np:  # asking is cheap on the host, but makes a GPU wait
             sigma = np.sqrt(pick(e.sigma2, members, targets))[:, None]
-            if not (errors < ROBUST_SHARE * units * sigma).any():
+            most = np.add.reduce(np.abs(loadings), axis=2, keepdims=True)  # at least their norms
+            if not np.count_nonzero(errors < ROBUST_SHARE * most * sigma):
                 return errors
+        units = inference.standard_errors(loadings, None)
         least = pick(self._least_error, members, targets)
         return xp.where(errors < units * least[:, None], xp.nan, errors)
 
@@ -115,8 +117,13 @@ class Model:
     def may_be_degenerate(self) -> bool:
         """Whether some fit is nearly exact, or has sums of squares out of range. Most are not."""
         e = self.estimates
-        exact, extreme = e.rss <= INEXACT_SHARE * e.tss, ~in_range(e.tss)
-        return bool((exact | extreme).any())
+        return not (self.is_one_ordinary_fit() or _are_ordinary(e.rss, e.tss).all())
+
+    def is_one_ordinary_fit(self) -> bool:
+        """Quick to ask: it works on Python's floats, and needs no session."""
+        e = self.estimates
+        is_one = e.backend.xp is np and e.rss.size == 1
+        return is_one and _are_ordinary(e.rss.item(), e.tss.item())
 
     def is_out_of_range(self) -> bool:
         """Whether some target needs other units: see units.py."""
@@ -155,8 +162,7 @@ class Model:
         errors = self.over_targets(
             lambda meat, _: inference.standard_errors(loadings, meat[own], blind)
         )
-        units = inference.standard_errors(loadings, None)
-        return known * self._unless_zero(errors, units, members, targets)
+        return known * self._unless_zero(errors, loadings, members, targets)
 
     def tvalues(self, departures: Array, stderr: Array, loadings: Array) -> Array:
         """(m, q, k), for combinations with these loadings (m, q, d)."""

@@ -99,7 +99,7 @@ class Fit:
             return refit()
 
         if backend is CPU:
-            return settle()
+            return self if model.is_one_ordinary_fit() else settle()
         return Fit._begun({"coef": self.coef}, self._names, self.cov_type, self.use_t, settle)
 
     def _finished(self) -> tuple[Model, Layout]:
