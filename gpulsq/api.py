@@ -17,6 +17,7 @@ from gpulsq.errors import NonFiniteError
 from gpulsq.inputs import frames
 from gpulsq.options import Options, solve_options
 from gpulsq.problem import Problem, numeric_array
+from gpulsq.regression import fingerprint
 from gpulsq.result import Solution
 from gpulsq.solvers import small
 from gpulsq.streaming import is_dask
@@ -148,7 +149,8 @@ def factor(
 ) -> Factor:
     """Factor A, (..., n, d), for right-hand sides that come later. The keywords are `solve`'s."""
     A, weights = frames.arrays(A=A, weights=weights)
-    return Factor(A, weights, solve_options(method, ridge, missing, rcond, precise), device)
+    options = solve_options(method, ridge, missing, rcond, precise)
+    return Factor(A, weights, options, device, fingerprint.watch)
 
 
 @contextmanager

@@ -129,6 +129,7 @@ CASES = {
     "kappa 1e9": Hard(*ill_conditioned(1e9)),
     "huge": Hard(np.ldexp(with_ones(U, V), 660), np.ldexp(NOISE, 660)),
     "tiny": Hard(np.ldexp(with_ones(U, V), -660), np.ldexp(NOISE, -660)),
+    "products that underflow": Hard(np.ldexp(with_ones(U, V), -150), np.ldexp(NOISE, -980)),
     "small integers": Hard(
         with_ones(3 * STEPS, 127 - STEPS % 7).astype(np.int8), (90 + 9 * U).astype(np.int8)
     ),

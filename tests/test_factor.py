@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpulsq import factor, pinv
-from gpulsq.errors import MethodError, NonFiniteError, ShapeError
+from gpulsq.errors import InputError, MethodError, NonFiniteError, ShapeError
 from tests.oracle import assert_each, assert_solves, exact, scaled_error, scaled_kappa
 from tests.problems import (
     DTYPES,
@@ -176,3 +176,27 @@ def test_a_factor_pickles(shape):
     found = factor(A)
     found.null_space()
     assert_array_equal(pickle.loads(pickle.dumps(found)).solve(b).x, found.solve(b).x)
+
+
+CHANGES = {
+    "an entry": lambda A: A.__setitem__((3, 1), 9.0),
+    "a column's sign": lambda A: A.__setitem__((slice(None), 1), -A[:, 1]),
+    "the order of two rows": lambda A: A.__setitem__(slice(0, 2), A[1::-1].copy()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_large_matrix_is_watched_for_changes(device, monkeypatch, change):
+    monkeypatch.setattr("gpulsq.decompositions.factor.COPIED_BYTES", 0)
+    monkeypatch.setattr("gpulsq.regression.fingerprint.COPIED_BYTES", 0)
+    monkeypatch.setattr("gpulsq.solvers.small.solve", lambda *arguments: None)
+    host, b = np.round(4 * gaussian((60, 5))), gaussian(60, seed=1)
+    A = device.xp.array(host)
+    factored = factor(A)
+    assert_solves(run(device, factored.solve, b), host, b)
+    saved = pickle.dumps(factored) if device.name == "numpy" else None
+    CHANGES[change](A)
+    with pytest.raises(InputError, match="has changed"):
+        call(device, factored.solve, b)
+    if saved:
+        assert_solves(pickle.loads(saved).solve(b), host, b)

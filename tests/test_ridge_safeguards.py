@@ -177,6 +177,7 @@ def test_an_outlier_is_not_taken_for_a_dummy(device, outlier):
 def test_the_units_of_y_never_change_the_choice_of_penalty(device, cv, per_target, exponent):
     X, alphas = gaussian((30, 4)), [1e-3, 3.0, 1e3]
     y = X @ gaussian((4, 2), seed=1) * [0.3, 0.0] + gaussian((30, 2), seed=2)
+    y = y if per_target else np.column_stack([y, np.zeros(30)])
     ordinary = gpulsq.ridge_cv(X, y, alphas, cv=cv, per_target=per_target)
     assert alphas[0] not in ordinary.alpha  # which a tie would give
     scaled = np.ldexp(y, exponent)

@@ -1,5 +1,6 @@
 """A factored design, for solving again and for the pieces of the mathematics."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -23,21 +24,28 @@ from gpulsq.solvers.system import KERNEL_COLUMNS, System
 COPIED_BYTES = 32 << 20
 AFRESH_COLUMNS = 16
 
+# From a problem, a test of whether its inputs are still as they are now.
+Watch = Callable[[Problem], Callable[[], bool]]
+
 
 class Factor:
     """A matrix, or a stack of them, factored once. Made by `gpulsq.factor`.
 
     Refinement reads A again, so a Factor keeps it: a copy up to 32 MB, and otherwise the caller's
-    own array, which must then stay as it is (a change to a column's norm is caught).
+    own array, which must then stay as it is (a checksum catches a change).
 
     Attributes:
         rank, cond, method: as in `Solution`, one for each matrix.
     """
 
-    def __init__(self, a: Any, weights: Any, options: Options, device: str | None) -> None:
+    _unchanged: Callable[[], bool] | None = None  # None where A is the factor's own
+
+    def __init__(
+        self, a: Any, weights: Any, options: Options, device: str | None, watch: Watch
+    ) -> None:
         a = numeric_array(a, "A")
-        self._watched = a.nbytes > COPIED_BYTES
-        self._a = a if self._watched else _copy(a)
+        watched = a.nbytes > COPIED_BYTES
+        self._a = a if watched else _copy(a)
         self._weights = None if weights is None else _copy(numeric_array(weights, "weights"))
         if self._weights is not None and self._weights.ndim >= a.ndim:
             raise ShapeError(
@@ -47,10 +55,9 @@ class Factor:
         self._options, self._device = options, device
         no_targets = np.empty((*a.shape[:1], 0), a.dtype)
         summary = small.solve(self._a, no_targets, self._weights, options, device)
-        self._fingerprint = None
         if summary is None:
             with self._problem.backend.session(self._problem.order):
-                self._fingerprint = self._system.column_squares() if self._watched else None
+                self._unchanged = watch(self._problem) if watched else None
                 afresh = self._solves_afresh(0)
                 answer = stacks.find_answer(self._problem) if afresh else self._factors()
                 if self._system.masked or not self._problem.rows:
@@ -165,10 +172,15 @@ class Factor:
             )
 
     def _check_unchanged(self) -> None:
-        if self._fingerprint is not None:
-            now, then = self._system.column_squares(), self._fingerprint
-            if ((now != then) & (then == then)).any():
-                raise InputError("A has changed since it was factored. Call gpulsq.factor again.")
+        if self._unchanged is not None and not self._unchanged():
+            raise InputError("A has changed since it was factored. Call gpulsq.factor again.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle has its own A, which nobody else can change."""
+        if self._unchanged is not None:
+            with self._problem.backend.session(self._problem.order):
+                self._check_unchanged()
+        return self.__dict__ | {"_unchanged": None}
 
 
 def _copy(array: Array) -> Array:

@@ -127,7 +127,8 @@ class Regression(Problem):
             return None
         units, _ = survey.target_scales(self.sample().system(), worst)
         if units is not None:
-            units = units[0] if per_target else units.min(axis=1)
+            blank = (worst == 0) & (units == 1)  # a target of zeros has no say
+            units = units[0] if per_target else xp.where(blank, units.max(), units).min(axis=1)
         if units is None or (xp.abs(xp.log2(units)) < ORDINARY_EXPONENT).all():
             self.require_finite(errors)
             return None
@@ -141,6 +142,12 @@ class Regression(Problem):
 class Rescaled(NamedTuple):
     problem: Regression  # with y times `units`
     units: Array  # (k,) or (1,): powers of two
+
+    def restored(self, coef: Array, intercept: Array) -> tuple[Array, Array]:
+        """In the user's units."""
+        coef, intercept = coef / self.units, intercept / self.units
+        self.problem.require_finite(self.problem.backend.xp.vstack([coef, intercept]))
+        return coef, intercept
 
 
 class Sample(Source):

@@ -111,13 +111,16 @@ def _path(
         cv = list(cv) if isinstance(cv, Iterator) else cv
         scores = errors = _errors(fits, cv)
         if rescaled := problem.in_ordinary_units(errors, per_target):
-            scores = _errors(Fits(rescaled.problem.sample(), tried), cv)
+            fits = Fits(rescaled.problem.sample(), tried)
+            scores = _errors(fits, cv)
             problem.require_finite(scores)
             errors = scores / rescaled.units / rescaled.units
         if not per_target:
             scores = xp.broadcast_to(scores.sum(axis=1, keepdims=True), scores.shape)
         best = alphas[scores.argmin(axis=0)]
         coef, level = fits.line(best)[:2]
+        if rescaled:
+            coef, level = rescaled.restored(coef, level)
 
         def result(values: Array) -> Array:
             return problem.delivered(values[..., 0] if problem.vectors else values)

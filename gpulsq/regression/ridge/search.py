@@ -7,7 +7,7 @@ import numpy as np
 
 from gpulsq.backend.protocol import Array
 from gpulsq.operand import cut, positions
-from gpulsq.regression.ridge.data import Regression, Sample, splits
+from gpulsq.regression.ridge.data import Regression, Rescaled, Sample, splits
 from gpulsq.regression.ridge.fits import Fits
 
 # From y and predictions, both (n, k), and any weights, on the host: one score, or k of them.
@@ -21,10 +21,15 @@ class Search:
         self.problem, self.score = problem, score
         self.backend, self.alphas = problem.backend, alphas
         self.fits = Fits(problem.sample(), alphas)
+        self.rescaled: Rescaled | None = None  # once y is found to be in extreme units
         self.units: Any = 1.0  # leave-one-out scores are those of y times this
 
     def solve(self, alphas: np.ndarray) -> tuple[Array, Array]:
-        return self.fits.line(self.backend.xp.asarray(alphas))[:2]
+        chosen = self.backend.xp.asarray(alphas)
+        if self.rescaled is None:
+            return self.fits.line(chosen)[:2]
+        fits = Fits(self.rescaled.problem.sample(), self.alphas)
+        return self.rescaled.restored(*fits.line(chosen)[:2])
 
     def leave_one_out(self, store: bool, per_target: bool) -> tuple[np.ndarray, Array | None]:
         """Also, if `store`, each row's squared errors, or its predictions if there is a `score`."""
@@ -38,7 +43,7 @@ class Search:
             if rescaled := problem.in_ordinary_units(sums, per_target):
                 sums = Fits(rescaled.problem.sample(), self.alphas).leave_one_out()
                 problem.require_finite(sums)
-                self.units = self.backend.to_host(rescaled.units)
+                self.rescaled, self.units = rescaled, self.backend.to_host(rescaled.units)
             scores = self.backend.to_host(sums) / -problem.rows
         if not store or results is None:
             return scores, None
@@ -61,6 +66,7 @@ class Search:
                     train, scored = (Sample(rescaled.problem, own.rows) for own in (train, scored))
                     sums = Fits(train, self.alphas).held_out(scored)
                     problem.require_finite(sums)
+                    self.rescaled = rescaled
                 spread = _spread(scored)
                 # As in scikit-learn, a constant target scores one if it is met, and else zero.
                 scores = self.backend.to_host(xp.where(spread > 0, 1 - sums / spread, sums == 0))
