@@ -118,16 +118,17 @@ def test_targets_with_fewer_rows_than_columns(cuda, lanes):
         assert_allclose(found.x[:, t], lstsq(A, b[:, t]), rtol=1e-9, atol=1e-11)
 
 
-def test_a_pivot_of_rounding_noise_is_not_kept_past_the_rows(cuda):
-    """The first three columns are nearly dependent, though the three rows are far from it."""
+@pytest.mark.parametrize("gap", [1e-3, 1e-5, 1e-6])
+def test_an_underdetermined_problem_whose_first_columns_are_nearly_dependent(cuda, gap):
+    """Its three rows are far from it. The pivot after them is rounding noise, but large."""
     A = gaussian((50, 4, 4))
     A[:, :, 2] = (
-        A[:, :, 0] - A[:, :, 1] + 1e-3 * np.linalg.svd(A[:, [0, 1, 3], :2])[0][:, [0, 1, 0, 2], 2]
+        A[:, :, 0] - A[:, :, 1] + gap * np.linalg.svd(A[:, [0, 1, 3], :2])[0][:, [0, 1, 0, 2], 2]
     )
     b, weights = gaussian((50, 4), seed=2), np.array([1.0, 1, 0, 1])
     found = run(cuda, gpulsq.solve, A, b, weights=weights)
     for m in range(50):
-        assert_allclose(found.x[m], lstsq(A[m], b[m], weights), rtol=1e-10)
+        assert_allclose(found.x[m], lstsq(A[m], b[m], weights), rtol=1e-11, atol=1e-12)
 
 
 LAYOUTS = {

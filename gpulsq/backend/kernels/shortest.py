@@ -34,6 +34,21 @@ def _dot(one: Matrix, i: int, other: Matrix, j: int, first: int, last: int) -> N
 
 
 @jitted
+def _substitute_along(sums: Matrix, d: int, vectors: Matrix, row: int, last: int) -> None:
+    """Fill a row before its entry `last`, so that R times it is zero there."""
+    for i in range(last - 1, -1, -1):
+        vectors[row, i] = -(_dot(sums, i, vectors, row, i + 1, last + 1) * sums[d, i])
+
+
+@jitted
+def _take_out(null: Matrix, q: int, row: int) -> None:
+    """From a row, its part along the unit row q."""
+    entries, share = across(null), _dot(null, row, null, q, 0, q + 1)
+    for p in range(0, q + 1, step(null)):
+        entries[row, p] = entries[row, p] - share * entries[q, p]
+
+
+@jitted
 def find_null_vectors(sums: Matrix, d: int, limits: Limits, work: Matrix, null: Matrix) -> Number:
     """Row j of `null` for each lost pivot j. Returns how much they add to the gain, or NaN."""
     entries = across(null)
@@ -45,9 +60,9 @@ def find_null_vectors(sums: Matrix, d: int, limits: Limits, work: Matrix, null: 
         for p in range(0, d, step(null)):
             entries[j, p] = 0.0
         null[j, j] = select(lost, 1.0, 0.0)
+        _substitute_along(sums, d, null, j, j)
         whole = 1.0
         for i in range(j - 1, -1, -1):
-            null[j, i] = -(_dot(sums, i, null, j, i + 1, j + 1) * sums[d, i])
             scaled = high(null[j, i]) * work[SCALES, j]
             whole = whole + scaled * scaled * work[SQUARES, i]
         misfit = select(lost & (work[PIVOTS, j] > 0.0), work[PIVOTS, j], 0.0)
@@ -78,13 +93,31 @@ def orthonormalize(sums: Matrix, d: int, null: Matrix) -> None:
             continue
         for i in range(j):
             if any_lane(high(sums[d, i]) == 0.0):
-                share = _dot(null, j, null, i, 0, i + 1)
-                for p in range(0, i + 1, step(null)):
-                    entries[j, p] = entries[j, p] - share * entries[i, p]
+                _take_out(null, i, j)
         square = _dot(null, j, null, j, 0, j + 1)
         scale = select(high(square) > 0.0, inverse_root(square), 0.0)
         for p in range(0, j + 1, step(null)):
             entries[j, p] = entries[j, p] * scale
+
+
+@jitted
+def gain_in_row_space(sums: Matrix, d: int, work: Matrix, null: Matrix) -> Number:
+    """The squared norm of the pseudoinverse for unit columns. It uses row d of `null`.
+
+    The columns that were kept are just the first independent ones, whose own gain can be far more.
+    """
+    entries, gain = across(null), 0.0
+    for j in range(d):
+        for p in range(0, d, step(null)):
+            entries[d, p] = 0.0
+        null[d, j] = sums[d, j]
+        _substitute_along(sums, d, null, d, j)
+        for q in range(d):
+            if any_lane(high(sums[d, q]) == 0.0):
+                _take_out(null, q, d)
+        for i in range(d):
+            gain = gain + high(null[d, i]) * high(null[d, i]) * work[SQUARES, i]
+    return gain
 
 
 @jitted

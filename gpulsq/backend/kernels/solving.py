@@ -44,13 +44,19 @@ from gpulsq.backend.kernels.primitives import (
     view,
     widened,
 )
-from gpulsq.backend.kernels.shortest import find_null_vectors, orthonormalize, project
+from gpulsq.backend.kernels.shortest import (
+    find_null_vectors,
+    gain_in_row_space,
+    orthonormalize,
+    project,
+)
 from gpulsq.backend.kernels.tiles import factor
 from gpulsq.backend.protocol import Limits
 from gpulsq.result import Method
 
 # Up to this order, R is inverted in doubled precision too. Past it, to roundoff times kappa.
 EXACTLY_INVERTED = 64
+ROUGH_GAIN = 1e10  # in tolerances over roundoffs: about a thousandth of what doubled sums allow
 UNCOUNTED = math.inf
 _NORMAL = int(Method.NORMAL)
 
@@ -120,7 +126,7 @@ def solve_sums(
             for j in range(d):
                 squares[i, j] = space.inverse[i, j] * work[SCALES, i] if j >= i else 0.0
     else:
-        gain = gain * _finish_doubled(sums, spare, d, k, rank, limits, space, squares)
+        gain = _finish_doubled(sums, spare, d, k, rank, gain, limits, space, squares)
 
     kappa = select(rank < d, math.inf, kappa)
     facts[COND, 0], facts[RANK, 0] = select(gain == gain, kappa, math.nan), rank
@@ -152,11 +158,12 @@ def _finish_doubled(
     d: int,
     k: int,
     rank: Number,
+    gain: Number,
     limits: Limits,
     space: Space,
     squares: Matrix,
 ) -> Number:
-    """The shortest solution, and any whitener. Returns by how much that adds to the gain."""
+    """The shortest solution, and any whitener. Returns the gain, which a lost rank adds to."""
     work = space.work
     deficient, growth = any_lane(rank < d), select(rank < d, math.nan, 1.0)
     deficient = deficient and limits.ridge == 0.0 and limits.method != _NORMAL
@@ -168,6 +175,14 @@ def _finish_doubled(
                 squares[d + i, j] = select(lost, high(null[j, i]), 0.0)
         orthonormalize(sums, d, null)
         project(sums, d, null, sums, d, d + k)
+        # Past this, the rough gain may fail a solution that is right. A closer one takes d^3 work.
+        rough = (rank < d) & (
+            gain * growth * thresholds.UNIT_ROUNDOFF > ROUGH_GAIN * limits.tolerance
+        )
+        if d <= EXACTLY_INVERTED and any_lane(rough):
+            closer = gain_in_row_space(sums, d, work, null) * (d - rank)
+            closer = select(closer * growth < gain, gain / growth, closer)
+            gain = select(rough & (closer < gain), closer, gain)
     if limits.whiten:
         whitener = below(null, d)
         clear(whitener, d, d)
@@ -182,7 +197,7 @@ def _finish_doubled(
         for i in range(d):
             for j in range(d):
                 squares[i, j] = high(whitener[i, j])
-    return growth
+    return gain * growth
 
 
 @jitted

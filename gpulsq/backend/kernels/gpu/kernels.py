@@ -59,7 +59,7 @@ class GpuKernels:
         if not rows * members:
             return xp.zeros((1 + limits.doubled, members, d + 1, d + k))
         needs = Needs.of("sum", d, k, rows, limits)
-        shape = plan.chunks_for(needs, members, rows, rows, tile.a.itemsize, self._card)
+        shape = plan.chunks_for(needs, members, rows, rows, self._card)
         sums = TreeOfSums(xp, self._launcher, plan.to_one_node(shape), limits.doubled)
         sums.fill(workload, needs, limits)
         return xp.triu(sums.roots().take(xp.asarray(_packed_places(d, k)), axis=2))
@@ -121,9 +121,7 @@ class GpuKernels:
         (_, rows, d, k), limits = workload.shape, limits._replace(doubled=False, whiten=False)
         tile, longest = workload.read(slice(0, rows)), workload.sets.longest or rows
         batch, needs = batch_of(workload, tile, 1), Needs.of("score", d, 1, longest, limits)
-        shape = plan.chunks_for(
-            needs, batch.problems * k, longest, longest, tile.a.itemsize, self._card
-        )
+        shape = plan.chunks_for(needs, batch.problems * k, longest, longest, self._card)
         sums = TreeOfSums(
             self._xp, self._launcher, plan.to_one_node(shape._replace(entries=entries)), False
         )

@@ -23,9 +23,9 @@ RESERVED_BYTES = 1 << 10  # of shared memory, by the driver, for each block
 WAVES = 4  # so that the last, partly filled round of warps is a small share of the time
 # A team sums this many rows sooner than a tree can be launched, and more than the second never.
 SHORT_ROWS, LONGEST_CHUNK = 1024, 4096
-# Chunks hold at least this many times the bytes of their sums, which bounds the tree's traffic.
+# Chunks hold at least this many times as many numbers as their sums, to bound the traffic.
 # Each window sums about a chunk of rows itself, so theirs are shorter.
-CHUNK_TO_SUMS, WINDOW_CHUNK_TO_SUMS = 16, 6
+CHUNK_TO_SUMS, WINDOW_CHUNK_TO_SUMS = 22, 6
 WINDOW_LEVELS, LEAST_FAN_BITS = 6, 2
 # Past this the whitener would need `inverse`, which shares its place with the null vectors here.
 MOST_COLUMNS = 64
@@ -96,7 +96,7 @@ def team_of(needs: Needs, lanes: int) -> Team:
     else:  # the factors take the place of the rows
         upper, end = rows, end + 2 * block_rows * pitch * (doubled and weighted)
     if purpose == "solve":
-        null_and_whitener = 2 * d * (1 + whiten) * doubled
+        null_and_whitener = 2 * (d + (d if whiten else 1)) * doubled
         end = max(end, upper + max(2 * d + 1, null_and_whitener) * square_pitch)
     size = end + (lanes - end) % 16  # so that neighbouring teams use neighbouring banks
     inverse = upper + (d + 1) * square_pitch
@@ -148,19 +148,16 @@ def _chunks(needs: Needs, trees: int, rows: int, chunk_rows: int) -> Tree:
     return Tree(0, 0, trees, chunk_rows, -(-rows // chunk_rows), 0, 1, entries)
 
 
-def _least_chunk(needs: Needs, itemsize: int, ratio: int) -> int:
-    sums_bytes = 8 * packed_entries(needs.columns, needs.targets)
-    return ratio * sums_bytes // (itemsize * (needs.columns + needs.targets))
+def _least_chunk(needs: Needs, ratio: int) -> int:
+    return ratio * packed_entries(needs.columns, needs.targets) // (needs.columns + needs.targets)
 
 
-def chunks_for(
-    needs: Needs, trees: int, rows: int, most_rows: int, itemsize: int, card: Card
-) -> Tree:
+def chunks_for(needs: Needs, trees: int, rows: int, most_rows: int, card: Card) -> Tree:
     """The first level of a tree that fills the card, with chunks of no more than `most_rows`."""
     teams = WAVES * card.warps * team_for(needs, trees * rows, card).in_warp
     filling = min(trees * rows // teams, LONGEST_CHUNK)
     in_workspace = 2 * trees * rows * packed_entries(needs.columns, needs.targets) // card.workspace
-    wanted = max(filling, _least_chunk(needs, itemsize, CHUNK_TO_SUMS), in_workspace)
+    wanted = max(filling, _least_chunk(needs, CHUNK_TO_SUMS), in_workspace)
     return _chunks(needs, trees, rows, max(min(_whole_blocks(wanted), most_rows), 1))
 
 
@@ -174,9 +171,9 @@ def to_one_node(tree: Tree) -> Tree:
     return tree if tree.chunks == 1 else with_levels(tree, 2, tree.chunks)._replace(levels=3)
 
 
-def tree_for_windows(needs: Needs, trees: int, rows: int, window: int, itemsize: int) -> Tree:
+def tree_for_windows(needs: Needs, trees: int, rows: int, window: int) -> Tree:
     """Every window adds up its own nodes, so the fan is small. The levels follow the window."""
-    chunk_rows = _whole_blocks(_least_chunk(needs, max(itemsize, 8), WINDOW_CHUNK_TO_SUMS))
+    chunk_rows = _whole_blocks(_least_chunk(needs, WINDOW_CHUNK_TO_SUMS))
     span = window // chunk_rows
     if span < 2:
         return Tree()

@@ -78,13 +78,13 @@ class Solver:
 
     def _shape_of_tree(self) -> Tree:
         workload, (members, rows, _, _) = self.workload, self.workload.shape
-        needs, itemsize = self._needs("sum", self.limits), self.tile.a.itemsize
+        needs = self._needs("sum", self.limits)
         trees = members * self.batch.runs
         if workload.sets.window:
-            return plan.tree_for_windows(needs, trees, rows, workload.sets.window, itemsize)
+            return plan.tree_for_windows(needs, trees, rows, workload.sets.window)
         if self.longest <= plan.SHORT_ROWS and not self.is_streamed:
             return Tree()
-        tree = plan.chunks_for(needs, trees, rows, workload.rows_at_once, itemsize, self.card)
+        tree = plan.chunks_for(needs, trees, rows, workload.rows_at_once, self.card)
         if tree.chunk_rows >= self.longest:
             return Tree()
         if self.batch.problems == 1:  # a lone team would be slow to add up many nodes
@@ -145,7 +145,7 @@ class Solver:
         xp, launcher, (a, b, _) = self.xp, self.launcher, self.tile
         limits, rows = self.limits._replace(doubled=False), a.shape[1]
         needs = self._needs("sum", limits)._replace(targets=0)
-        shape = plan.to_one_node(plan.chunks_for(needs, 1, rows, rows, a.itemsize, self.card))
+        shape = plan.to_one_node(plan.chunks_for(needs, 1, rows, rows, self.card))
         gram, design = TreeOfSums(xp, launcher, shape, False), Tile(a, b[:, :, :0], None)
         gram.fill(Workload.of_tile(design, 0), needs, limits)
         cross = in_few_parts(xp, launcher, products.products_of_runs(a[0], b[0]))
