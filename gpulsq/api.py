@@ -17,7 +17,6 @@ from gpulsq.errors import NonFiniteError
 from gpulsq.inputs import frames
 from gpulsq.options import Options, solve_options
 from gpulsq.problem import Problem, numeric_array
-from gpulsq.regression import fingerprint
 from gpulsq.result import Solution
 from gpulsq.solvers import small
 from gpulsq.streaming import is_dask
@@ -148,9 +147,9 @@ def factor(
     device: str | None = None,
 ) -> Factor:
     """Factor A, (..., n, d), for right-hand sides that come later. The keywords are `solve`'s."""
-    A, weights = frames.arrays(A=A, weights=weights)
+    index, (A, weights) = frames.index_alone(A), frames.arrays(A=A, weights=weights)
     options = solve_options(method, ridge, missing, rcond, precise)
-    return Factor(A, weights, options, device, fingerprint.watch)
+    return Factor(A, weights, options, device, index)
 
 
 @contextmanager

@@ -3,9 +3,11 @@
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+import gpulsq
 from gpulsq import factor, pinv
 from gpulsq.errors import InputError, MethodError, NonFiniteError, ShapeError
 from tests.oracle import assert_each, assert_solves, exact, scaled_error, scaled_kappa
@@ -188,7 +190,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_large_matrix_is_watched_for_changes(device, monkeypatch, change):
     monkeypatch.setattr("gpulsq.decompositions.factor.COPIED_BYTES", 0)
-    monkeypatch.setattr("gpulsq.regression.fingerprint.COPIED_BYTES", 0)
+    monkeypatch.setattr("gpulsq.solvers.fingerprint.COPIED_BYTES", 0)
     monkeypatch.setattr("gpulsq.solvers.small.solve", lambda *arguments: None)
     host, b = np.round(4 * gaussian((60, 5))), gaussian(60, seed=1)
     A = device.xp.array(host)
@@ -200,3 +202,13 @@ def test_a_large_matrix_is_watched_for_changes(device, monkeypatch, change):
         call(device, factored.solve, b)
     if saved:
         assert_solves(pickle.loads(saved).solve(b), host, b)
+
+
+def test_a_series_with_another_index_is_refused():
+    frame = pd.DataFrame({"x": [1.0, 2, 4], "y": [2.0, 4, 8]})
+    factor = gpulsq.factor(frame[["x"]])
+    for b in (frame.y, frame.y.to_numpy(), frame.y.astype("Int8")):
+        assert_allclose(factor.solve(b).x, [2])
+    for method in (factor.solve, factor.project):
+        with pytest.raises(gpulsq.InputError, match="indexes of A and b differ"):
+            method(frame.y[::-1])

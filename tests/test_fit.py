@@ -13,8 +13,9 @@ import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpulsq import InputError, InputTypeError, NonFiniteError, ShapeError
-from gpulsq.regression import fingerprint, model, rows
+from gpulsq.regression import model, rows
 from gpulsq.regression.fit import fit
+from gpulsq.solvers import fingerprint
 
 RANDOM = np.random.default_rng(0)
 N = 90

@@ -278,6 +278,7 @@ class _Chunks:
         if not len(doubtful):
             return
         unsound = _has_lost_too_much(problem.backend, upper[doubtful][:, :, :columns])
+        unsound |= problem.cutoff == thresholds.SINGLE_X_FLOOR  # see `solvers.rounding`
         self.by_rows[doubtful + members.start] |= unsound
         doubtful = doubtful[problem.backend.nonzero(~unsound)]
         upper, at = upper[doubtful], doubtful + members.start

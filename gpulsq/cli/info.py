@@ -41,7 +41,8 @@ def _facts() -> dict[str, Any]:
         "gpulsq": __version__,
         "device": device,
         "gpu": f"not available: {reason}" if reason else "available",
-        "cpu_kernels": _kernels(),
+        "cpu_kernels": _cpu_kernels(),
+        "gpu_kernels": _state(levels.GPU),
         "cores": usable_cores(),
         "cpu_quota": cpu_quota(),
         "memory_gb": round(usable / 1e9, 1) if math.isfinite(usable) else None,
@@ -52,9 +53,13 @@ def _facts() -> dict[str, Any]:
     }
 
 
-def _kernels() -> str | None:
+def _cpu_kernels() -> str | None:
     level = levels.of_this_cpu()
-    return level and f"{level}, {'built' if library.is_built() else 'compiled on first use'}"
+    return level and f"{level}, {_state(level)}"
+
+
+def _state(level: str) -> str:
+    return "built" if library.path_in(library.BUILT, level).exists() else "compiled on first use"
 
 
 def _version(distribution: str) -> str | None:

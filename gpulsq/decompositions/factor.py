@@ -11,6 +11,7 @@ from gpulsq.backend.devices import backend_of
 from gpulsq.backend.protocol import Array
 from gpulsq.batch import stacks
 from gpulsq.errors import InputError, NonFiniteError, ShapeError
+from gpulsq.inputs import frames
 from gpulsq.operand import Index
 from gpulsq.options import Options
 from gpulsq.problem import Problem, numeric_array, working_type
@@ -18,14 +19,12 @@ from gpulsq.result import Solution
 from gpulsq.solvers import auto, on_card, small
 from gpulsq.solvers.answer import Answer
 from gpulsq.solvers.factorization import Part
+from gpulsq.solvers.fingerprint import watch
 from gpulsq.solvers.system import KERNEL_COLUMNS, System
 
 # An A up to this size is copied, so that the caller may reuse theirs. A larger one is watched.
 COPIED_BYTES = 32 << 20
 AFRESH_COLUMNS = 16
-
-# From a problem, a test of whether its inputs are still as they are now.
-Watch = Callable[[Problem], Callable[[], bool]]
 
 
 class Factor:
@@ -38,11 +37,13 @@ class Factor:
         rank, cond, method: as in `Solution`, one for each matrix.
     """
 
+    _index: Any = None  # A's, if it was a pandas frame
     _unchanged: Callable[[], bool] | None = None  # None where A is the factor's own
 
     def __init__(
-        self, a: Any, weights: Any, options: Options, device: str | None, watch: Watch
+        self, a: Any, weights: Any, options: Options, device: str | None, index: Any = None
     ) -> None:
+        self._index = index
         a = numeric_array(a, "A")
         watched = a.nbytes > COPIED_BYTES
         self._a = a if watched else _copy(a)
@@ -100,6 +101,8 @@ class Factor:
 
     def solve(self, b: Any) -> Solution:
         """What `gpulsq.solve(A, b)` gives with these options, for b (..., n) or (..., n, k)."""
+        if self._index is not None:
+            _, b = frames.arrays(A=self._index, b=b)
         b, weights, options = numeric_array(b, "b"), self._weights, self._options
         if found := small.solve(self._a, b, weights, options, self._device):
             return found

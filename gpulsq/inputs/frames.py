@@ -133,6 +133,12 @@ def matrix(frame: Any, columns: Sequence[Any], name: str) -> np.ndarray:
     return found.T
 
 
+def index_alone(value: Any) -> Any:
+    """A pandas frame without its columns, to check later arguments against; otherwise None."""
+    is_frame = isinstance(value, getattr(sys.modules.get("pandas"), "DataFrame", ()))
+    return value.iloc[:, :0].copy() if is_frame else None
+
+
 def arrays(**given: Any) -> list[Any]:
     """The arguments of a solver, with frames and series as arrays. The first is the design."""
     if ready := _all_as_stored(given.values()):

@@ -16,7 +16,6 @@ from gpulsq.problem import Problem
 from gpulsq.regression import wide
 from gpulsq.regression.clusters import codes_of
 from gpulsq.regression.estimates import Estimates, Names, find_constant, first_term
-from gpulsq.regression.fingerprint import Snapshot
 from gpulsq.regression.hac import check_lags
 from gpulsq.regression.inputs import Inputs, errors_in_terms_of, read_inputs
 from gpulsq.regression.pieces import Spans
@@ -35,6 +34,7 @@ from gpulsq.regression.totals import (
 from gpulsq.regression.units import target_units
 from gpulsq.solvers import small
 from gpulsq.solvers.answer import Answer
+from gpulsq.solvers.fingerprint import Snapshot
 from gpulsq.solvers.on_card import WHOLE_MEMBERS
 
 __all__ = ["Fit", "fit"]

@@ -11,11 +11,11 @@ from gpulsq.operand import cut, length
 from gpulsq.problem import Problem, float_type
 from gpulsq.regression import on_card, sandwich
 from gpulsq.regression.estimates import KEPT_MEAT, Estimates, Robust
-from gpulsq.regression.fingerprint import watch
 from gpulsq.regression.hac import hac_sums
 from gpulsq.regression.inference import standard_errors
 from gpulsq.regression.pieces import Piece, Spans, pieces
 from gpulsq.regression.sandwich import LEVERAGE_MARGIN, SandwichSums
+from gpulsq.solvers.fingerprint import watch
 from gpulsq.solvers.on_card import WHOLE_MEMBERS
 from gpulsq.source import without_absent_rows
 
