@@ -130,6 +130,11 @@ def cross_share(rows: int, columns: int, doubled: bool) -> float:
     return min(1.0, (block + rows / block) / 256)
 
 
+def rough_gain_limit(tolerance: float) -> float:
+    """Past this, a lost rank repays d^3 work on a closer gain. Doubled sums allow 3000 times it."""
+    return 1e10 * tolerance / UNIT_ROUNDOFF
+
+
 def dependence_noise(spread: Any, misfit: Any, whole: Any) -> Any:
     """Four standard errors of a coefficient in a null vector of norm `whole`."""
     return 4 * spread * (misfit + RESIDUAL_ROUNDING * whole)

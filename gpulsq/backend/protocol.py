@@ -80,13 +80,10 @@ class Workload(NamedTuple):
 
     @classmethod
     def of_tile(cls, tile: Tile, ones: int) -> "Workload":
-        members, (_, rows, columns) = (
-            max(len(part) for part in tile if part is not None),
-            tile.a.shape,
-        )
-        return cls(
-            lambda _: tile, (members, rows, columns + ones, tile.b.shape[2]), rows, np.float64
-        )
+        members = max(len(part) for part in tile if part is not None)
+        _, rows, columns = tile.a.shape
+        shape = (members, rows, columns + ones, tile.b.shape[2])
+        return cls(lambda _: tile, shape, rows, np.float64)
 
 
 class Sandwich(NamedTuple):

@@ -307,6 +307,7 @@ for _function in (
     thresholds.block_rows,
     thresholds.cross_share,
     thresholds.dependence_noise,
+    thresholds.rough_gain_limit,
     thresholds.rounding_of_sums,
     thresholds.rss_error,
     thresholds.step_error,

@@ -56,7 +56,6 @@ from gpulsq.result import Method
 
 # Up to this order, R is inverted in doubled precision too. Past it, to roundoff times kappa.
 EXACTLY_INVERTED = 64
-ROUGH_GAIN = 1e10  # in tolerances over roundoffs: about a thousandth of what doubled sums allow
 UNCOUNTED = math.inf
 _NORMAL = int(Method.NORMAL)
 
@@ -175,12 +174,10 @@ def _finish_doubled(
                 squares[d + i, j] = select(lost, high(null[j, i]), 0.0)
         orthonormalize(sums, d, null)
         project(sums, d, null, sums, d, d + k)
-        # Past this, the rough gain may fail a solution that is right. A closer one takes d^3 work.
-        rough = (rank < d) & (
-            gain * growth * thresholds.UNIT_ROUNDOFF > ROUGH_GAIN * limits.tolerance
-        )
+        rough = (rank < d) & (gain * growth > thresholds.rough_gain_limit(limits.tolerance))
         if d <= EXACTLY_INVERTED and any_lane(rough):
             closer = gain_in_row_space(sums, d, work, null) * (d - rank)
+            # Factoring the columns that were kept still costs their own gain.
             closer = select(closer * growth < gain, gain / growth, closer)
             gain = select(rough & (closer < gain), closer, gain)
     if limits.whiten:

@@ -67,19 +67,20 @@ class GpuKernels:
     def robust_errors(
         self, workload: Workload, limits: Limits, sandwich: Sandwich
     ) -> RobustErrors | None:
-        xp, (_, _, d, k), flags = self._xp, workload.shape, self._xp.zeros(2, self._xp.int64)
-        given = (
-            strided(sandwich.coef),
-            strided(sandwich.whitener),
-            sandwich.leverage_power,
-            sandwich.leverage_margin,
-        )
-        sums = self._sum_scores(
-            workload,
-            limits,
-            jobs.packed_entries(d, 0),
-            lambda chunks: jobs.SumScores(chunks, *given, address(flags)),
-        )
+        xp, (_, _, d, k) = self._xp, workload.shape
+        flags = xp.zeros(2, xp.int64)
+
+        def job_of(chunks: jobs.SumChunks) -> jobs.SumScores:
+            return jobs.SumScores(
+                chunks=chunks,
+                coef=strided(sandwich.coef),
+                whitener=strided(sandwich.whitener),
+                leverage_power=sandwich.leverage_power,
+                leverage_margin=sandwich.leverage_margin,
+                flags=address(flags),
+            )
+
+        sums = self._sum_scores(workload, limits, jobs.packed_entries(d, 0), job_of)
         meat, errors = xp.empty((len(sums), k, d, d)), xp.empty((len(sums), d, k))
         job = jobs.FindErrors(
             sums=strided(sums),
@@ -104,10 +105,8 @@ class GpuKernels:
         sums = self._sum_scores(
             workload, limits, d + 1, lambda chunks: jobs.SumClusters(chunks, strided(coef))
         )
-        scores, counts = (
-            sums[:, :, :d].reshape(members, -1, k * d),
-            sums[:, 0, d].reshape(members, -1, 1),
-        )
+        scores = sums[:, :, :d].reshape(members, -1, k * d)
+        counts = sums[:, 0, d].reshape(members, -1, 1)
         return self._xp.concatenate([scores, counts], axis=2)
 
     def _sum_scores(
@@ -122,14 +121,11 @@ class GpuKernels:
         tile, longest = workload.read(slice(0, rows)), workload.sets.longest or rows
         batch, needs = batch_of(workload, tile, 1), Needs.of("score", d, 1, longest, limits)
         shape = plan.chunks_for(needs, batch.problems * k, longest, longest, self._card)
-        sums = TreeOfSums(
-            self._xp, self._launcher, plan.to_one_node(shape._replace(entries=entries)), False
-        )
+        shape = plan.to_one_node(shape._replace(entries=entries))
+        sums = TreeOfSums(self._xp, self._launcher, shape, doubled=False)
         team = plan.team_for(needs, shape.trees * shape.chunks, self._card)
-        job = job_of(
-            jobs.SumChunks(batch, limits, team.offsets, sums.tree, 0, shape.chunks, ALWAYS)
-        )
-        self._launcher.in_teams(job, team, batch.problems * shape.chunks, k)
+        chunks = jobs.SumChunks(batch, limits, team.offsets, sums.tree, 0, shape.chunks, ALWAYS)
+        self._launcher.in_teams(job_of(chunks), team, batch.problems * shape.chunks, k)
         sums.add_up(doubled=False)
         return sums.roots().reshape(batch.problems, k, entries)
 
@@ -138,9 +134,8 @@ class GpuKernels:
         most = WARP * WARPS_WITHOUT_SHARED_MEMORY * self._card.multiprocessors
         for at, array in enumerate(arrays):
             if array.size:
-                array = array.transpose(
-                    sorted(range(3), key=lambda axis: -abs(array.strides[axis]))
-                )
+                finest_last = sorted(range(3), key=lambda axis: -abs(array.strides[axis]))
+                array = array.transpose(finest_last)
                 members, rows, columns = array.shape
                 job = jobs.Checksum(strided(array), members, rows, columns, address(totals[at]))
                 self._launcher.in_threads(job, min(-(-array.size // CHECKED_BY_THREAD), most))
@@ -149,21 +144,15 @@ class GpuKernels:
     def sort_labels(self, labels: Array) -> RowSets | None:
         xp, launcher, rows = self._xp, self._launcher, len(labels)
         labels = labels.astype(xp.int64, copy=False)
-        packed, order, is_edge = (
-            xp.empty(rows, xp.int64),
-            xp.empty(rows, xp.int64),
-            xp.empty(rows + 1, bool),
-        )
+        packed, order = xp.empty(rows, xp.int64), xp.empty(rows, xp.int64)
+        is_edge = xp.empty(rows + 1, bool)
         notes = xp.zeros(2, xp.int64)  # whether a label is too large, and the longest group
-        job = jobs.PackLabels(
-            strided(labels), rows, rows.bit_length(), address(packed), address(notes)
-        )
-        launcher.in_threads(job, -(-rows // jobs.LABELS_BY_THREAD))
+        row_bits, threads = rows.bit_length(), -(-rows // jobs.LABELS_BY_THREAD)
+        packing = jobs.PackLabels(strided(labels), rows, row_bits, address(packed), address(notes))
+        launcher.in_threads(packing, threads)
         packed.sort()
-        found = jobs.FindEdges(
-            address(packed), rows, job.row_bits, address(order), address(is_edge)
-        )
-        launcher.in_threads(found, -(-rows // jobs.LABELS_BY_THREAD))
+        finding = jobs.FindEdges(address(packed), rows, row_bits, address(order), address(is_edge))
+        launcher.in_threads(finding, threads)
         edges = xp.flatnonzero(is_edge)
         (edges[1:] - edges[:-1]).max(out=notes[1:], keepdims=True)
         too_large, longest = notes.get().tolist()

@@ -133,13 +133,12 @@ class Solver:
         limits, (a, b, _) = self.limits, self.tile
         if self.targets < MANY_TARGETS or self.batch.problems > 1 or self.is_streamed:
             return False
-        plain_rows = not (
-            limits.weighted or limits.drop or limits.ones or self.workload.sets.longest
-        )
+        if limits.weighted or limits.drop or limits.ones or self.workload.sets.longest:
+            return False
         dense = all(x.itemsize == 8 and 8 in x.strides[1:] and min(x.strides) >= 0 for x in (a, b))
         partial_products = b.size * self.columns // products.SHORT_RUN
         suits = limits.plain and not limits.whiten and partial_products <= self.card.workspace
-        return suits and plain_rows and dense
+        return suits and dense
 
     def _solve_many_targets(self) -> None:
         xp, launcher, (a, b, _) = self.xp, self.launcher, self.tile
@@ -152,12 +151,12 @@ class Solver:
         squares = self._squares_of_columns(b)
         team = plan.team_of(self._needs("solve", limits), WARP)
         job = jobs.SolveTargets(
-            self._job(gram, limits, team, False),
-            strided(cross),
-            len(cross),
-            strided(squares),
-            len(squares),
-            min(rows, products.SHORT_RUN),
+            solve=self._job(gram, limits, team, again=False),
+            cross=strided(cross),
+            cross_parts=len(cross),
+            squares=strided(squares),
+            squares_parts=len(squares),
+            chain=min(rows, products.SHORT_RUN),
         )
         at_once = self.card.multiprocessors * max(self.card.shared_bytes // team.warp_bytes, 1)
         launcher.in_teams(job, team, min(self.batch.runs, at_once, self.card.warps))

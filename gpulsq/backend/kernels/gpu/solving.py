@@ -48,11 +48,10 @@ _NONE = float(Method.NONE)
 @jitted
 def _results(outputs: Outputs, problem: int, run: Run) -> Results:
     """Only the first run writes what follows from A alone, so that no two warps race to."""
-    design, unwanted = problem if run.number == 0 else -1, member_of(outputs.x, -1, 0)
-    rss, right = (
-        member_of(outputs.rss, problem, run.first),
-        member_of(outputs.right, problem, run.first),
-    )
+    design = problem if run.number == 0 else -1
+    unwanted = member_of(outputs.x, -1, 0)
+    rss = member_of(outputs.rss, problem, run.first)
+    right = member_of(outputs.right, problem, run.first)
     facts = (
         member_of(outputs.cond, design, 0),
         member_of(outputs.rank, design, 0),
@@ -129,7 +128,8 @@ def _attempt(
     sums: Matrix,
 ) -> bool:
     """Whether all is right. A team that has nothing to do repeats another's work, unwritten."""
-    d, k, limits, written = job.batch.columns, run.targets, job.limits, problem if writes else -1
+    d, k, limits = job.batch.columns, run.targets, job.limits
+    written = problem if writes else -1
     rows = sum_span(job.batch, job.tree, job.offsets, problem, run, limits, space, left, sums)
     count = as_scalar(high(sums[d + 2, COUNT]))
     too_few = count < job.least_rows
@@ -164,7 +164,8 @@ def solve(job: Solve) -> None:
         pending &= not _attempt(job, problem, pending, run, space, None, space.plain)
     some_pending = gpu.largest_of_teams(problem if pending else -1)
     if job.limits.doubled and some_pending >= 0:
-        problem, left = problem if pending else some_pending, doubled_rows(job.offsets)
+        problem = problem if pending else some_pending
+        left = doubled_rows(job.offsets)
         pending &= not _attempt(job, problem, pending, run, space, left, space.doubled)
     if pending:
         gpu.write_integer(job.flags + 8 * (LEFT_OVER if job.limits.doubled else RETRY), 1)

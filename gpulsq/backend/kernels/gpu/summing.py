@@ -163,11 +163,8 @@ def sum_chunks(job: SumChunks) -> None:
     _, member, run, pick, node = chunk_of_team(job)
     if not gpu.any_thread(node >= 0):
         return
-    inputs, d, k = (
-        inputs_of(job.batch, member, run, pick, job.offsets),
-        job.batch.columns,
-        run.targets,
-    )
+    inputs = inputs_of(job.batch, member, run, pick, job.offsets)
+    d, k = job.batch.columns, run.targets
     space = cleared_space(job.offsets)
     if job.limits.doubled:
         sum_picked(inputs, d, k, job.limits, space, doubled_rows(job.offsets), space.doubled)

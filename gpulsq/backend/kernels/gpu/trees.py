@@ -16,11 +16,9 @@ FEW_PARTS = 4  # a kernel adds up so many as it reads them
 
 def batch_of(workload: Workload, tile: Tile, run_targets: int) -> Batch:
     """Every problem of the workload, in the tile's rows."""
-    members, _, columns, targets = workload.shape
-    spans, runs = (
-        workload.sets.per_member(workload.shape[1]),
-        max(-(-targets // max(run_targets, 1)), 1),
-    )
+    members, rows, columns, targets = workload.shape
+    spans = workload.sets.per_member(rows)
+    runs = -(-targets // run_targets) if targets else 1
     return Batch(
         a=strided(tile.a),
         b=strided(tile.b),
@@ -58,11 +56,9 @@ class TreeOfSums:
     ) -> None:
         """From all the rows of each member, whatever spans they are in."""
         (members, rows, _, _), tree = workload.shape, self.tree
-        step = (
-            rows
-            if workload.rows_at_once >= rows
-            else workload.rows_at_once // tree.chunk_rows * tree.chunk_rows
-        )
+        step = workload.rows_at_once
+        if step < rows:
+            step -= step % tree.chunk_rows
         for first in range(0, rows, step):
             tile = workload.read(slice(first, min(first + step, rows)))
             batch = batch_of(workload, tile, needs.targets)
@@ -84,15 +80,15 @@ class TreeOfSums:
             end = start + 8 * tree.trees * nodes * tree.entries
             lows, total_lows = (tree.lows + start, tree.lows + end) if doubled else (0, 0)
             job = AddUp(
-                tree.highs + start,
-                lows,
-                tree.highs + end,
-                total_lows,
-                tree.trees,
-                nodes,
-                1 << tree.fan_bits,
-                tree.entries,
-                unless,
+                highs=tree.highs + start,
+                lows=lows,
+                total_highs=tree.highs + end,
+                total_lows=total_lows,
+                trees=tree.trees,
+                nodes=nodes,
+                fan=1 << tree.fan_bits,
+                entries=tree.entries,
+                unless=unless,
             )
             self._launcher.in_threads(job, tree.trees * above * tree.entries)
             start = end
