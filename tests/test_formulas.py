@@ -246,3 +246,12 @@ def test_numbers_read_as_text_are_refused(form):
         fit("y ~ price", frame)
     assert fit("y ~ C(price)", frame).rank == N
     assert_array_equal(fit("y ~ code", FRAME.assign(code=(FRAME.index % 20).astype(str))).rank, 20)
+
+
+def test_a_dropped_null_does_not_spoil_a_statistic_in_the_callers_function():
+    def upper_half(x):
+        return x > np.percentile(x, 50)
+
+    x = np.append(np.arange(20.0), np.nan)
+    frame = pd.DataFrame({"x": x, "y": 3 + 2.0 * (x >= 10)})
+    assert_allclose(fit("y ~ upper_half(x)", frame, missing="drop").coef, [3, 2])

@@ -208,7 +208,12 @@ class Factor:
         some = shuffled[: min(PROBED_ROWS, len(rows) + 1 >> 1)]
         # A statistic may have no effect on these rows, as in x.fillna(x.mean()), yet on new ones.
         may_be_by_row = self.expression.summarised.isdisjoint(self.table)
-        if may_be_by_row and repeats(some) and all(repeats([row]) for row in telling):
+        # One null can spoil a statistic, after which every row gets the same value, as if alone.
+        complete = shuffled[~values.gaps[shuffled]][:PROBED_ROWS]
+        trials = [some, *([row] for row in telling)]
+        if len(complete) and values.gaps.any():
+            trials.append(complete)
+        if may_be_by_row and all(map(repeats, trials)):
             return Reach.ROW
         return Reach.COLUMN if repeats(shuffled) else Reach.NEIGHBOURS
 
