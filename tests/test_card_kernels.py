@@ -19,7 +19,7 @@ from gpulsq.regression import sandwich
 from gpulsq.solvers import auto
 from tests.oracle import assert_solves, scaled_error
 from tests.problems import call, gaussian, part, row_weights, run
-from tests.test_kernels import planted
+from tests.test_kernels import losing_different_columns, planted
 
 
 @pytest.fixture(autouse=True)
@@ -95,12 +95,7 @@ def test_every_size_of_team(cuda, lanes, n, d, k, dtype):
 @given(seed=st.integers(0, 10_000), members=st.integers(2, 20))
 def test_teams_of_one_warp_lose_different_columns(cuda, monkeypatch, seed, members):
     use_teams_of(4, monkeypatch)
-    rng = np.random.default_rng(seed)
-    A = rng.integers(-9, 10, (members, 14, 5)) * 2.0 ** rng.integers(-8, 8, (members, 1, 5))
-    for own in A:
-        for column in rng.choice(5, rng.integers(3), replace=False):
-            own[:, column] = own[:, column - 1] * rng.choice([0, 1, -4])
-    b = rng.standard_normal((members, 14))
+    A, b = losing_different_columns(seed, members)
     found = run(cuda, gpulsq.solve, A, b)
     for m in range(members):
         assert_solves(part(found, m), A[m], b[m])

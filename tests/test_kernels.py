@@ -45,6 +45,17 @@ def planted(n, d, k=1, offset=0, dependent=(), seed=0):
     return A.repeat(2, axis=0), b, x, 2.0 * (noise**2).sum(axis=0)
 
 
+def losing_different_columns(seed, members):
+    """A batch in which each member has up to two zero or dependent columns of its own."""
+    rng = np.random.default_rng(seed)
+    A = rng.integers(-9, 10, (members, 14, 5)) * 2.0 ** rng.integers(-8, 8, (members, 1, 5))
+    for own in A:
+        for column in rng.choice(5, rng.integers(3), replace=False):
+            own[:, column] = own[:, column - 1] * rng.choice([0, 1, -4])
+    b = rng.standard_normal((members, 14))
+    return A, b
+
+
 @pytest.mark.parametrize("offset", [0, 10**7])
 @pytest.mark.parametrize(
     ("n", "d", "k"),
@@ -76,12 +87,7 @@ def test_dependent_columns_get_the_shortest_solution(n, d, dependent):
 
 @given(seed=st.integers(0, 10_000), members=st.integers(2, 20))
 def test_members_side_by_side_lose_different_columns(seed, members):
-    rng = np.random.default_rng(seed)
-    A = rng.integers(-9, 10, (members, 14, 5)) * 2.0 ** rng.integers(-8, 8, (members, 1, 5))
-    for own in A:
-        for column in rng.choice(5, rng.integers(3), replace=False):
-            own[:, column] = own[:, column - 1] * rng.choice([0, 1, -4])
-    b = rng.standard_normal((members, 14))
+    A, b = losing_different_columns(seed, members)
     found = gpulsq.solve(A, b)
     for m in range(members):
         own = gpulsq.Solution(found.x[m], found.rss[m], found.ok[m], found.rank[m], 0, 0)
